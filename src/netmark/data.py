@@ -1,0 +1,125 @@
+"""Labelled images in memory: 8-bit, NCHW, decoded once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from netmark.errors import NetmarkError
+from netmark.streams import Stream
+
+Shape = tuple[int, int, int]
+"""Channels, height, width."""
+
+_PUBLIC = Stream(b"netmark splits")
+
+
+@dataclass(frozen=True)
+class Images:
+    pixels: Tensor
+    """uint8, NCHW."""
+    labels: Tensor
+    """int64 class indices; or, for training on another model's scores, a row of probabilities for each image."""
+
+    def __len__(self) -> int:
+        return len(self.pixels)
+
+    def __getitem__(self, index: slice | Tensor | NDArray[np.int64]) -> "Images":
+        return Images(self.pixels[index], self.labels[index])
+
+    def __add__(self, other: "Images") -> "Images":
+        return Images(torch.cat([self.pixels, other.pixels]), torch.cat([self.labels, other.labels]))
+
+    @property
+    def shape(self) -> Shape:
+        _, channels, height, width = self.pixels.shape
+        return channels, height, width
+
+    def sample(self, count: int, stream: Stream = _PUBLIC) -> "Images":
+        """Up to `count` images in random order. Without a stream, always the same ones."""
+        return self[stream.permutation(len(self))[:count]]
+
+    def balanced(self, count: int, stream: Stream = _PUBLIC) -> "Images":
+        """Up to `count` images, taken from each class in turn."""
+        shuffled = torch.from_numpy(stream.permutation(len(self)))
+        by_class = shuffled[self.labels[shuffled].argsort(stable=True)]
+        labels = self.labels[by_class]
+        turn = torch.arange(len(self)) - torch.searchsorted(labels, labels)
+        return self[by_class[turn.argsort(stable=True)[:count]]]
+
+
+@dataclass(frozen=True)
+class Data:
+    """A data set. Nobody trains on `test`, except that a simulated thief gets part of it (see `thief_split`)."""
+
+    train: Images
+    test: Images
+    classes: tuple[str, ...]
+    """Class names by index: "0", "1", ... where the source gives none."""
+    name: str = "data"
+    mirrors: bool = False
+    """Whether an image keeps its class when flipped left to right, so that training may flip it."""
+
+    @classmethod
+    def holding_out(cls, images: Images, classes: Sequence[str], name: str = "data") -> "Data":
+        """For a source with no test set: hold out a fifth of each class, the same images every time."""
+        order = torch.from_numpy(_PUBLIC.permutation(len(images)))
+        order = order[images.labels[order].argsort(stable=True)]
+        held = torch.zeros(len(images), dtype=torch.bool)
+        held[order[4::5]] = True
+        return cls(images[~held], images[held], tuple(classes), name)
+
+    @property
+    def shape(self) -> Shape:
+        return self.train.shape
+
+    def thief_split(self, share: float = 0.5) -> tuple[Images, Images]:
+        """The thief's share of the test set, and the images left to measure on: half, or the rest if that is less."""
+        test = self.test.sample(len(self.test))
+        cut = round(share * len(test))
+        if not 0 < cut < len(test):
+            raise NetmarkError(
+                f"A share of {share:g} of {len(test)} test images leaves none for the thief or none to measure on. "
+                "Give more test images or another share."
+            )
+        return test[:cut], test[max(cut, len(test) // 2) :]
+
+    def ordered_as(self, classes: Sequence[str]) -> "Data":
+        """The same data with its labels renumbered to follow `classes`, which hold all of its names."""
+        position = {name: index for index, name in enumerate(classes)}
+        table = torch.tensor([position[name] for name in self.classes])
+        train, test = (Images(part.pixels, table[part.labels]) for part in (self.train, self.test))
+        return replace(self, train=train, test=test, classes=tuple(classes))
+
+
+def numbered(count: int) -> tuple[str, ...]:
+    """The names of classes that have none."""
+    return tuple(map(str, range(count)))
+
+
+def describe(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape))
+
+
+def floats(pixels: Tensor) -> Tensor:
+    """Pixels as models take them. Floats pass unchanged."""
+    return pixels / 255 if pixels.dtype == torch.uint8 else pixels
+
+
+def quantised(pixels: Tensor) -> Tensor:
+    """Floats in [0, 1] as 8-bit pixels."""
+    return (pixels.detach().float().clamp(0, 1) * 255).round().to(torch.uint8)
+
+
+def conformed(pixels: Tensor, shape: Shape) -> Tensor:
+    """8-bit images of another size or number of channels, squashed into `shape`."""
+    if pixels.shape[1] != shape[0]:
+        grey = (part.float().mean(1, keepdim=True).round().to(torch.uint8) for part in pixels.split(1024))
+        pixels = torch.cat(list(grey)).expand(-1, shape[0], -1, -1)
+    if pixels.shape[2:] != shape[1:]:
+        pixels = F.interpolate(pixels, shape[1:], mode="bilinear", antialias=True)
+    return pixels.contiguous()

@@ -1,0 +1,122 @@
+"""The owner's key: a 256-bit secret, and the tensors that verification needs beside it."""
+
+import hashlib
+import json
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Self
+
+import torch
+from pydantic import Field, PositiveInt, ValidationError
+from torch import Tensor
+
+from netmark import files, tensorfile
+from netmark.data import Shape
+from netmark.errors import NetmarkError
+from netmark.records import Details, Record
+from netmark.streams import Stream
+
+FORMAT = 1
+
+
+class _Header(Record):
+    format: int
+    secret: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
+    scheme: str
+    options: Details
+    classes: Annotated[tuple[str, ...], Field(min_length=2)]
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]
+    notes: dict[str, float | None]
+    checksum: str = ""
+
+
+@dataclass(frozen=True, eq=False)
+class Key:
+    """Whoever holds a key can verify the mark, and can remove it. Keep it secret."""
+
+    scheme: str
+    options: Details = field(repr=False)
+    classes: tuple[str, ...] = field(repr=False)
+    shape: Shape
+    secret: bytes = field(default_factory=lambda: secrets.token_bytes(32), repr=False)
+    claim: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
+    """What is fixed before the labels or signs are drawn. Changing any of it redraws them all."""
+    extras: Mapping[str, Tensor] = field(default_factory=dict, repr=False)
+    """What comes after the draw. A verifier derives it again, or uses it only where it cannot help an accusation."""
+    notes: Mapping[str, float | None] = field(default_factory=dict, repr=False)
+    """What `embed` measured: `accuracy`, `accuracy_before`, `recall`, `control_recall` and `log10_p`."""
+
+    @property
+    def stream(self) -> Stream:
+        """Randomness for making the claim."""
+        return Stream(self.secret) / "claim"
+
+    @cached_property
+    def bound(self) -> Stream:
+        """Randomness for labels and signs. It depends on the secret and on the whole claim."""
+        return Stream(self.secret) / "bound" / _digest([self.scheme, self.options, self.classes, self.shape], self.claim)
+
+    def claiming(self, **tensors: Tensor) -> Self:
+        return replace(self, claim={**self.claim, **_detached(tensors)})
+
+    def keeping(self, **tensors: Tensor) -> Self:
+        return replace(self, extras={**self.extras, **_detached(tensors)})
+
+    def save(self, path: files.PathLike) -> None:
+        """Write one file with mode 0600, atomically. An existing file is never replaced."""
+        tensors = {f"claim/{name}": tensor for name, tensor in self.claim.items()}
+        tensors |= {f"extras/{name}": tensor for name, tensor in self.extras.items()}
+        header = _Header(
+            format=FORMAT,
+            secret=self.secret.hex(),
+            scheme=self.scheme,
+            options=self.options,
+            classes=self.classes,
+            shape=self.shape,
+            notes=dict(self.notes),
+        )
+        header = header.model_copy(update={"checksum": _checksum(header, tensors)})
+        files.write(path, tensorfile.pack(files.KEY_TAG, header.model_dump_json(), tensors), secret=True)
+
+    @classmethod
+    def load(cls, path: files.PathLike) -> Self:
+        file = Path(path).expanduser()
+        metadata, tensors = tensorfile.unpack(file, "key")
+        if files.KEY_TAG not in metadata:
+            raise NetmarkError(f"{file} is not a netmark key. Give the file that `embed` wrote for --key.")
+        damaged = NetmarkError(f"The key {file} is damaged: it does not match its checksum. Restore it from a copy.")
+        try:
+            header = _Header.model_validate_json(metadata[files.KEY_TAG])
+        except ValidationError:
+            raise damaged from None  # the original error would quote the secret
+        if header.format > FORMAT:
+            raise NetmarkError(f"The key {file} has format {header.format}, which needs a newer netmark. Upgrade it.")
+        if header.checksum != _checksum(header, tensors):
+            raise damaged
+        claim, extras = (
+            {name.removeprefix(part): tensor for name, tensor in tensors.items() if name.startswith(part)}
+            for part in ("claim/", "extras/")
+        )
+        secret = bytes.fromhex(header.secret)
+        return cls(header.scheme, header.options, header.classes, header.shape, secret, claim, extras, header.notes)
+
+
+def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
+
+
+def _checksum(header: _Header, tensors: Mapping[str, Tensor]) -> str:
+    return _digest(header.model_dump(mode="json", exclude={"checksum"}), tensors)
+
+
+def _digest(facts: object, tensors: Mapping[str, Tensor]) -> str:
+    """SHA-256 of content, not of a file's bytes, so that it does not depend on the safetensors version."""
+    names = sorted(tensors)
+    layout = [(name, str(tensors[name].dtype), list(tensors[name].shape)) for name in names]
+    digest = hashlib.sha256(json.dumps([facts, layout], sort_keys=True).encode())
+    for name in names:
+        digest.update(tensors[name].flatten().view(torch.uint8).numpy().tobytes())
+    return digest.hexdigest()

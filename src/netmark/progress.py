@@ -1,0 +1,52 @@
+"""Progress on standard error. The library is silent unless a caller enters `showing()`."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
+T = TypeVar("T")
+
+_display: ContextVar["Progress | None"] = ContextVar("display", default=None)
+
+
+@contextmanager
+def showing() -> Iterator[None]:
+    """Show progress bars on a terminal, and one line for each stage anywhere else."""
+    from rich.console import Console
+    from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+    console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(
+        *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
+    ) as display:
+        token = _display.set(display)
+        try:
+            yield
+        finally:
+            _display.reset(token)
+
+
+def note(message: str) -> None:
+    """Say which stage has begun."""
+    if display := _display.get():
+        display.console.print(message)
+
+
+def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
+    """Yield `items` under a progress bar."""
+    display = _display.get()
+    if display is None:
+        yield from items
+        return
+    task = display.add_task(description, total=total)
+    try:
+        for item in items:
+            yield item
+            display.advance(task)
+    finally:
+        display.remove_task(task)

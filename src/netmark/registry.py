@@ -1,0 +1,39 @@
+"""Finding schemes and attacks by name.
+
+A built-in method is the file `schemes/NAME.py` or `attacks/NAME.py`, with underscores for hyphens, and the class in
+it whose `name` is NAME. Files that begin with an underscore are shared parts. Other packages add methods through the
+entry-point groups `netmark.schemes` and `netmark.attacks`. Listing imports neither the methods nor torch.
+"""
+
+import ast
+from importlib import import_module
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Any, Literal
+
+from netmark.errors import unknown
+
+Kind = Literal["schemes", "attacks"]
+
+
+def summaries(kind: Kind) -> dict[str, str]:
+    """Each method's name, with the first line of its file's docstring."""
+    found = {point.name: f"From {point.module}." for point in entry_points(group=f"netmark.{kind}")}
+    for name, file in _files(kind).items():
+        found[name] = (ast.get_docstring(ast.parse(file.read_bytes())) or "").partition("\n")[0]
+    return dict(sorted(found.items()))
+
+
+def find(kind: Kind, name: str) -> Any:
+    """The class of the method called `name`."""
+    wanted = name.strip().lower().replace("_", "-")
+    if file := _files(kind).get(wanted):
+        members = vars(import_module(f"netmark.{kind}.{file.stem}")).values()
+        return next(item for item in members if isinstance(item, type) and getattr(item, "name", None) == wanted)
+    for point in entry_points(group=f"netmark.{kind}", name=wanted):
+        return point.load()
+    raise unknown(kind[:-1], name, summaries(kind))
+
+
+def _files(kind: Kind) -> dict[str, Path]:
+    return {file.stem.replace("_", "-"): file for file in Path(__file__).with_name(kind).glob("[!_]*.py")}

@@ -1,0 +1,41 @@
+"""The mathematics behind verdicts. Everything is computed in log space, base 10."""
+
+import math
+
+DEFAULT_ALPHA = 1e-6
+
+
+def binomial_tail(hits: int, trials: int, chance: float) -> float:
+    """log10 of the probability of at least `hits` successes."""
+    if hits <= 0 or chance >= 1:
+        return 0.0
+    terms = [
+        math.lgamma(trials + 1)
+        - math.lgamma(k + 1)
+        - math.lgamma(trials - k + 1)
+        + k * math.log(chance)
+        + (trials - k) * math.log1p(-chance)
+        for k in range(hits, trials + 1)
+    ]
+    top = max(terms)
+    return min(0.0, (top + math.log(math.fsum(math.exp(term - top) for term in terms))) / math.log(10))
+
+
+def hoeffding_tail(z: float) -> float:
+    """log10 of a bound on the probability that a unit-norm sum of independent fair signs reaches `z`."""
+    return -z * z / 2 / math.log(10) if z > 0 else 0.0
+
+
+def reaches(log10_p: float, alpha: float) -> bool:
+    """Whether p <= alpha, forgiving only the rounding of the logarithms."""
+    return log10_p <= math.log10(alpha) + 1e-12
+
+
+def trials_needed(chance: float, alpha: float) -> int:
+    """The fewest trials with which a perfect score reaches `alpha`."""
+    return math.ceil((math.log10(alpha) + 1e-12) / math.log10(chance))
+
+
+def bits(log10_p: float) -> float:
+    """Evidence in bits. A forger who tries 2^b secrets gains at most b of them."""
+    return abs(log10_p) * math.log2(10)
