@@ -1,0 +1,82 @@
+"""An attack's curve as inline SVG. It holds only numbers and fixed words: the page adds the user's text."""
+
+import io
+import math
+import re
+from collections.abc import Callable
+
+import matplotlib.style
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from netmark import stats
+from netmark.records import AFFORDABLE_POINTS, PAPER_RECALL, AttackRecord, Point, Score
+from netmark.report import words
+
+COLOURS = {"marked": "#1f5fa8", "control": "#7b8490", "limit": "#b3372f", "reported": "#e3ebf5"}
+STYLE = {
+    "svg.fonttype": "none",
+    "svg.hashsalt": "netmark",
+    "font.size": 9,
+    "axes.edgecolor": "#c9ced6",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.titlesize": 9,
+    "axes.titley": 1.0,
+    "xtick.major.size": 0,
+    "ytick.major.size": 0,
+    "lines.markersize": 3.5,
+}
+
+
+def stages(record: AttackRecord) -> list[Point]:
+    """The points to draw: none unless there are enough for a line."""
+    placed = [point for point in record.curve if point.at is not None]
+    return sorted(placed, key=lambda point: point.at or 0) if record.axis and len(placed) > 1 else []
+
+
+def draw(record: AttackRecord) -> Markup:
+    """Accuracy above; below it recall, or bits of evidence for a scheme without recall."""
+    first = stages(record)[0].marked
+    with matplotlib.style.context(STYLE, after_reset=True):
+        figure = Figure(figsize=(3.5, 3.3))
+        top, bottom = figure.add_axes((0.14, 0.59, 0.81, 0.33)), figure.add_axes((0.14, 0.08, 0.81, 0.36))
+        floor = 100 * first.accuracy + first.cost - AFFORDABLE_POINTS
+        title = f"Accuracy, % (red: {AFFORDABLE_POINTS:g} points lost)"
+        _panel(top, record, title, floor, lambda score: 100 * score.accuracy)
+        if any(point.marked.verdict.recall is not None for point in record.curve):
+            _panel(bottom, record, "Recall, % (red: Lee et al.'s rule)", 100 * PAPER_RECALL, _recall)
+            bottom.set(ylim=(-5, 105), yticks=[0, 50, 100])
+        else:
+            level = stats.bits(math.log10(first.verdict.alpha))
+            _panel(bottom, record, "Evidence, bits (red: needed to detect)", level, _bits)
+        svg = io.StringIO()
+        FigureCanvasSVG(figure).print_svg(svg)
+    # The page sets the font, and the groups' ids would repeat from one chart to the next.
+    noise = r'\A.*?(?=<svg)|<metadata>.*?</metadata>|(?<=<g) id="[^"]*"|font-family:[^;"]*;?'
+    return Markup(re.sub(noise, "", svg.getvalue(), flags=re.DOTALL))
+
+
+def _panel(axes: Axes, record: AttackRecord, title: str, limit: float, measure: Callable[[Score], float]) -> None:
+    points = stages(record)
+    if record.result and record.result.at is not None:
+        axes.axvline(record.result.at, color=COLOURS["reported"], linewidth=9)
+    axes.axhline(limit, color=COLOURS["limit"], linewidth=1, linestyle=":")
+    for model, line in [("control", ".--"), ("marked", "o-")]:
+        values = [measure(score) if (score := getattr(point, model)) else math.nan for point in points]
+        axes.plot([point.at or 0 for point in points], values, line, color=COLOURS[model])
+    axes.set_title(title, loc="left")
+    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    axes.xaxis.set_major_formatter(lambda at, _: words.stage(round(at, 12) + 0.0, record.axis))
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
+
+
+def _recall(score: Score) -> float:
+    return math.nan if score.verdict.recall is None else 100 * score.verdict.recall
+
+
+def _bits(score: Score) -> float:
+    return math.nan if score.verdict.outcome == "inconclusive" else score.verdict.bits

@@ -1,0 +1,58 @@
+"""The results as CSV: one row for each stage and model, with the same columns for every scheme."""
+
+import csv
+import io
+import json
+from collections.abc import Iterator
+
+from netmark.records import Audit, Details, Point
+
+COLUMNS = (
+    *("label", "attack", "status", "wins_by_recall", "axis", "at", "reported", "model", "accuracy", "cost"),
+    *("outcome", "log10_p", "bits", "alpha", "basis", "recall", "queries", "message", "details", "options"),
+)
+
+
+def render(audit: Audit) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, COLUMNS)
+    writer.writeheader()
+    writer.writerows({name: _inert(cell) for name, cell in row.items()} for row in _rows(audit))
+    return text.getvalue()
+
+
+def _rows(audit: Audit) -> Iterator[dict[str, object]]:
+    baseline = Point(at=None, marked=audit.marked, control=audit.control)
+    yield from _stage(baseline, label="baseline", attack="none", reported=True)
+    for record in audit.attacks:
+        attack = record.model_dump(include={"label", "attack", "status", "axis"})
+        attack |= {"wins_by_recall": record.wins_by_recall, "options": _json(record.options)}
+        if record.result is None:
+            yield attack | {"model": "marked", "reported": True, "message": record.not_applicable}
+            continue
+        # The result may carry findings that its twin on the curve lacks, so it takes the twin's place.
+        stages = {point.at: point for point in [*record.curve, record.result]}
+        for point in stages.values():
+            yield from _stage(point, **attack, reported=point is record.result)
+
+
+def _stage(point: Point, **shared: object) -> Iterator[dict[str, object]]:
+    for model, score, details in [("marked", point.marked, point.details), ("control", point.control, {})]:
+        if score:
+            yield {
+                **shared,
+                **score.model_dump(include=set(COLUMNS)),
+                **score.verdict.model_dump(include=set(COLUMNS)),
+                "at": point.at,
+                "model": model,
+                "details": _json(details),
+            }
+
+
+def _json(details: Details) -> str:
+    return json.dumps(details, ensure_ascii=False) if details else ""
+
+
+def _inert(cell: object) -> object:
+    """Put an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

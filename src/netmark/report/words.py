@@ -1,0 +1,85 @@
+"""Numbers and findings as a reader would say them."""
+
+import json
+import math
+
+from markupsafe import Markup
+from pydantic import JsonValue
+
+SHARE_AXES = ("pruning rate", "false-alarm rate")
+PAPER_EVASION = 0.85
+
+NAMES = {
+    "detected": "detected",
+    "not-detected": "not detected",
+    "inconclusive": "inconclusive",
+    "survived": "survived",
+    "removed": "removed",
+    "too-costly": "too costly",
+    "not-applicable": "not applicable",
+}
+CLAIMS = {
+    "accepted": "accepts",
+    "rejected": "rejects as forged",
+    "not-detected": "finds no mark with",
+    "inconclusive": "cannot decide on",
+}
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    return "n/a" if share is None else f"{round(100 * share, digits):g}%"
+
+
+def points(value: float) -> str:
+    return f"{value:z.2f}".replace("-", "\N{MINUS SIGN}")
+
+
+def probability(log10_p: float) -> str:
+    """Works from the logarithm, because p itself may be too small for a float."""
+    if log10_p > -3.5:
+        return f"{10**log10_p:.2g}"
+    whole = math.floor(log10_p)
+    mantissa, carry = f"{10 ** (log10_p - whole):.1e}".split("e")
+    factor = "" if mantissa == "1.0" else f"{mantissa}\N{NO-BREAK SPACE}\N{MULTIPLICATION SIGN}\N{NO-BREAK SPACE}"
+    return Markup("{}10<sup>&minus;{}</sup>").format(factor, -whole - int(carry))
+
+
+def stage(at: float | None, axis: str | None) -> str:
+    if at is None:
+        return ""
+    return percent(at, 4) if axis in SHARE_AXES else f"{at:,.10g}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.1f} min"
+
+
+def plain(value: JsonValue) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def finding(item: tuple[str, JsonValue]) -> str:
+    """One entry of `Point.details`, as a sentence."""
+    match item:
+        case "highest_plausible_rate", float(rate) | int(rate):
+            return f"The highest pruning rate that costs at most 3.5 points is {percent(rate)}."
+        case "highest_plausible_rate", None:
+            return "Every pruning rate tried costs more than 3.5 points."
+        case "detection_accuracy", float(share) | int(share):
+            return (
+                f"The thief's filter tells triggers from ordinary images with {percent(share)} accuracy: "
+                f"{'a success' if share >= PAPER_EVASION else 'a failure'} for Lee et al., "
+                f"who ask for {percent(PAPER_EVASION)} or more."
+            )
+        case "false_alarms", float(share) | int(share):
+            return f"The filter wrongly flags {percent(share)} of ordinary images."
+        case "thief_recall", float(share) | int(share):
+            return f"The thief's own triggers have a recall of {percent(share)}."
+        case "forged_claim" | "forged_claim_on_original" as name, str(claim) if claim in CLAIMS:
+            model = "the thief's model" if name == "forged_claim" else "the owner's marked model"
+            return f"On {model}, netmark {CLAIMS[claim]} the thief's key."
+        case "queries", float(count) | int(count):
+            return f"Queries the thief used: {count:,.0f}."
+    return f"{item[0].replace('_', ' ')}: {plain(item[1])}."
