@@ -1,0 +1,66 @@
+"""Arrays of any usual layout and type as 8-bit NCHW pixels."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from netmark.data import Shape, describe
+from netmark.errors import NetmarkError
+
+_ROUNDING = 1e-3
+"""How far arithmetic may have pushed a float pixel outside [0, 1]."""
+
+
+def as_array(values: Any) -> NDArray[Any]:
+    """An array, a tensor on any device, or a list of either."""
+    if isinstance(values, Tensor):
+        return (values.float() if values.dtype == torch.bfloat16 else values).numpy(force=True)
+    if isinstance(values, list | tuple) and values and isinstance(values[0], Tensor | np.ndarray):
+        if len(shapes := {tuple(value.shape) for value in values}) > 1:
+            first, second = map(describe, sorted(shapes)[:2])
+            raise NetmarkError(f"The arrays differ in shape ({first} and {second}). Give them all one shape.")
+        return np.stack([as_array(value) for value in values])
+    return np.asarray(values)
+
+
+def to_pixels(images: NDArray[Any], shape: Shape | None) -> Tensor:
+    return torch.from_numpy(np.require(_eight_bit(_channels_first(images, shape)), requirements="CW"))
+
+
+def _channels_first(images: NDArray[Any], shape: Shape | None) -> NDArray[Any]:
+    layouts = [images[:, None]] if images.ndim == 3 else []
+    if images.ndim == 4:
+        layouts = [layout for layout in (images, images.transpose(0, 3, 1, 2)) if layout.shape[1] in (1, 3)]
+    if not layouts or not images.size:
+        raise NetmarkError(
+            f"The images are an array of shape {images.shape}. Reshape it to NCHW or NHWC with 1 or 3 channels, "
+            "or to NHW."
+        )
+    return next((layout for layout in layouts if layout.shape[1:] == shape), layouts[0])
+
+
+def _eight_bit(images: NDArray[Any]) -> NDArray[np.uint8]:
+    if images.dtype == np.uint8:
+        return images
+    if images.dtype.kind not in "biuf":
+        raise NetmarkError(f"The images hold values of type {images.dtype}. Give 8-bit pixels, or floats in [0, 1].")
+    low, high = float(images.min()), float(images.max())
+    if not np.isfinite([low, high]).all():
+        raise NetmarkError("The images hold NaN or infinite values. Remove or repair those images.")
+    fractions = images.dtype.kind in "bf" and low >= -_ROUNDING and high <= 1 + _ROUNDING
+    pixels = np.empty(images.shape, np.uint8)
+    step = max(1, 2**22 // images[0].size)  # keeps the temporary floats small
+    for start in range(0, len(images), step):
+        part = images[start : start + step]
+        if fractions:
+            part = np.rint(part.astype(np.float32) * 255)
+        elif low < 0 or high > 255 or (part != np.rint(part)).any():
+            raise NetmarkError(
+                f"Pixel values run from {low:g} to {high:g}. Give floats in [0, 1] or whole numbers from 0 to 255, "
+                "without normalisation: the model applies its own."
+            )
+        pixels[start : start + step] = part
+    return pixels

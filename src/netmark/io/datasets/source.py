@@ -1,0 +1,77 @@
+"""What every reader returns, and the limits and error handling that they share."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from netmark.errors import NetmarkError, first_line
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_BYTES = 64 * 2**30
+MAX_CLASSES = 100_000
+MAX_PICTURE_PIXELS = 150_000_000
+
+TRAIN_SPLITS = ("train", "training")
+TEST_SPLITS = ("test", "testing", "validation", "valid", "val")
+"""In order of preference."""
+IMAGE_FIELDS = ("image", "images", "img", "x", "data")
+LABEL_FIELDS = ("label", "labels", "fine_label", "y", "target", "targets", "class", "classid")
+
+
+class Picture(NamedTuple):
+    """An image that is not decoded yet."""
+
+    name: str
+    content: "Path | bytes | Image"
+
+
+@dataclass(frozen=True)
+class Split:
+    images: NDArray[Any] | list[Picture]
+    labels: NDArray[Any] | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A data set as it is stored: nothing is checked or converted."""
+
+    train: Split
+    test: Split | None = None
+    classes: Sequence[str] = ()
+    resizable: bool = False
+    """Whether the pictures take the model's shape even if they all have one size."""
+
+
+def check_size(size: int, what: object) -> None:
+    if size > MAX_BYTES:
+        raise NetmarkError(
+            f"{what} would take {size / 2**30:,.0f} GiB of memory, and the limit is {MAX_BYTES // 2**30} GiB. "
+            "Use fewer or smaller images."
+        )
+
+
+def listed(names: Sequence[str], most: int = 10) -> str:
+    more = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return (", ".join(names[:most]) or "nothing") + more
+
+
+def visible(folder: Path) -> list[Path]:
+    """A folder's entries in order, less the hidden ones and those that archivers and file servers leave."""
+    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "@eaDir")))
+
+
+@contextmanager
+def reading(what: object, remedy: str) -> Iterator[None]:
+    """Explain a failure inside another library's parser. They raise almost any type on damaged input."""
+    try:
+        yield
+    except NetmarkError:
+        raise
+    except Exception as error:
+        raise NetmarkError(f"Cannot read {what}: {first_line(error).rstrip('.')}. {remedy}") from error
