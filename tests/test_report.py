@@ -102,7 +102,7 @@ def test_an_attack_that_could_not_apply_gives_its_reason_and_is_not_survived():
 def test_a_row_sets_the_papers_rule_and_the_control_beside_ours():
     text = Page(audit(attack(marked=score(-20, 0.5, 1.5), control=score(-1, 0.12)))).text
     assert "steal survived 1.50 points 97.5% left p = 10\N{MINUS SIGN}20 66.4 bits 50% thief wins" in text
-    assert "thief wins not detected p = 0.1 · recall 12%" in text
+    assert "thief wins not detected p = 0.1, recall 12%" in text
 
 
 def test_fidelity_states_the_difference_and_the_sampling_error():
@@ -147,7 +147,7 @@ def test_the_page_is_self_contained_and_shows_triggers_only_on_request():
         ("forged_claim", "accepted", "thief's model, netmark accepts"),
         ("forged_claim_on_original", "rejected", "owner's marked model, netmark rejects"),
         ("queries", 12000, "12,000"),
-        ("layers_reset", ["fc"], 'layers reset: ["fc"]'),
+        ("layers_reset", ["fc"], 'Layers reset: ["fc"]'),
     ],
 )
 def test_findings_are_put_in_words(name, value, expected):
@@ -196,7 +196,7 @@ def plain_tags():
 @example(text="\t-2,@x\r\n")
 def test_arbitrary_text_stays_text(plain_tags, text):
     shown = Page(filled_with(text))
-    assert f"audit of {text}, marked" in shown.raw and f"note: {text}." in shown.raw
+    assert f"audit of {text}, marked" in shown.raw and f"Note: {text}." in shown.raw
     assert shown.tags == plain_tags
     table = rows(filled_with(text))
     for cell in table[2]["label"], table[2]["axis"], table[-1]["message"]:

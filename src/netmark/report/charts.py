@@ -53,6 +53,10 @@ def draw(record: AttackRecord) -> Markup:
         else:
             level = stats.bits(math.log10(first.verdict.alpha))
             _panel(bottom, record, "Evidence, bits (red: needed to detect)", level, _bits)
+            highest = max(level, *(point.marked.verdict.bits for point in record.curve))
+            bottom.set_yscale("symlog", linthresh=10, linscale=0.5)
+            bottom.set_ylim(-1, 1.6 * highest)
+            bottom.yaxis.set_major_formatter("{x:g}")
         svg = io.StringIO()
         FigureCanvasSVG(figure).print_svg(svg)
     # The page sets the font, and the groups' ids would repeat from one chart to the next.

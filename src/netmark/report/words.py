@@ -19,10 +19,10 @@ NAMES = {
     "not-applicable": "not applicable",
 }
 CLAIMS = {
-    "accepted": "accepts",
-    "rejected": "rejects as forged",
-    "not-detected": "finds no mark with",
-    "inconclusive": "cannot decide on",
+    "accepted": "accepts the thief's key",
+    "rejected": "rejects the thief's key as forged",
+    "not-detected": "finds no mark with the thief's key",
+    "inconclusive": "cannot test the thief's key fairly",
 }
 
 
@@ -79,7 +79,8 @@ def finding(item: tuple[str, JsonValue]) -> str:
             return f"The thief's own triggers have a recall of {percent(share)}."
         case "forged_claim" | "forged_claim_on_original" as name, str(claim) if claim in CLAIMS:
             model = "the thief's model" if name == "forged_claim" else "the owner's marked model"
-            return f"On {model}, netmark {CLAIMS[claim]} the thief's key."
+            return f"On {model}, netmark {CLAIMS[claim]}."
         case "queries", float(count) | int(count):
             return f"Queries the thief used: {count:,.0f}."
-    return f"{item[0].replace('_', ' ')}: {plain(item[1])}."
+    words = item[0].replace("_", " ")
+    return f"{words[:1].upper()}{words[1:]}: {plain(item[1])}."
