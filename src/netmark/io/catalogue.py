@@ -10,14 +10,38 @@ class Entry:
     credit: str
     repo: str = ""
     """The Hugging Face data set that holds it. Empty for the one that is installed with netmark."""
-    files: tuple[str, ...] = ()
+    files: tuple[str, ...] = ("*/train-*.parquet", "*/test-*.parquet")
     """Patterns for the files to fetch from `repo`."""
-    mirrors: bool = True
-    """False where flipping a colour image can change its class."""
 
 
 DATASETS: dict[str, Entry] = {
-    "digits": Entry("5,000 MNIST digits, 28x28 grey; needs no download", "LeCun, Cortes and Burges"),
+    "digits": Entry("5,000 MNIST digits that need no download: 10 classes, 28x28 grey", "LeCun, Cortes and Burges"),
+    "mnist": Entry("Handwritten digits: 10 classes, 28x28 grey", "LeCun, Cortes and Burges", "ylecun/mnist"),
+    "fashion-mnist": Entry("Clothes: 10 classes, 28x28 grey", "Zalando Research", "zalando-datasets/fashion_mnist"),
+    "emnist": Entry(
+        "The digits split of EMNIST: 10 classes, 28x28 grey",
+        "Cohen, Afshar, Tapson and van Schaik",
+        "tanganke/emnist_digits",
+        ("raw/emnist-digits-*.gz",),
+    ),
+    "cifar10": Entry("Animals and vehicles: 10 classes, 32x32 colour", "Krizhevsky", "uoft-cs/cifar10"),
+    "cifar100": Entry("Everyday things: 100 classes, 32x32 colour", "Krizhevsky", "uoft-cs/cifar100"),
+    "cinic10": Entry(
+        "CIFAR-10 extended with ImageNet pictures: 10 classes, 32x32 colour",
+        "Darlow, Crowley, Antoniou and Storkey",
+        "flwrlabs/cinic10",
+    ),
+    "gtsrb": Entry(
+        "German traffic signs: 43 classes, colour, mixed sizes",
+        "Stallkamp, Schlipsing, Salmen and Igel",
+        "tanganke/gtsrb",
+    ),
+    "tiny-imagenet": Entry(
+        "A small ImageNet: 200 classes, 64x64 colour",
+        "Stanford CS231n, from ImageNet",
+        "zh-plus/tiny-imagenet",
+        ("data/train-*.parquet", "data/valid-*.parquet"),
+    ),
 }
 
 
@@ -27,4 +51,4 @@ def known_as(spelling: str) -> str | None:
 
 
 def _plain(name: str) -> str:
-    return re.sub(r"[-_ ]|200$", "", name.lower())  # Tiny ImageNet unpacks to tiny-imagenet-200
+    return re.sub(r"[-_ ]", "", name.lower().removesuffix("-200"))  # Tiny ImageNet unpacks to tiny-imagenet-200

@@ -31,10 +31,11 @@ def to_pixels(images: NDArray[Any], shape: Shape | None) -> Tensor:
 
 
 def _channels_first(images: NDArray[Any], shape: Shape | None) -> NDArray[Any]:
-    layouts = [images[:, None]] if images.ndim == 3 else []
+    one_colour_image = images.shape[2:] == (3,) and (1, *images.shape[1:]) != shape
+    layouts = [images[:, None]] if images.ndim == 3 and not one_colour_image else []
     if images.ndim == 4:
         layouts = [layout for layout in (images, images.transpose(0, 3, 1, 2)) if layout.shape[1] in (1, 3)]
-    if not layouts or not images.size:
+    if not layouts:
         raise NetmarkError(
             f"The images are an array of shape {images.shape}. Reshape it to NCHW or NHWC with 1 or 3 channels, "
             "or to NHW."

@@ -19,6 +19,8 @@ _REMEDY = "Download or copy it again."
 
 def read_idx(path: Path) -> Source | None:
     """The set in a folder, or the set that a file belongs to. None if there is none."""
+    if not path.exists():
+        return None
     folder = path if path.is_dir() else path.parent
     sets: dict[str, dict[str, Path]] = {}
     for file in reversed(visible(folder)):  # so that an unpacked file replaces its .gz

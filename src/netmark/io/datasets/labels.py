@@ -43,7 +43,7 @@ def _column(split: Split) -> NDArray[Any]:
     labels = split.labels
     if labels is None:
         raise NetmarkError(
-            "The images have no labels. Put picture files in one subfolder for each class, "
+            "The images have no labels. Sort picture files into subfolders for at least 2 classes, "
             "or give labels beside the images: y_train and y_test in an .npz, a label column, or (images, labels)."
         )
     if labels.shape[:1] != (len(split.images),):
@@ -52,12 +52,18 @@ def _column(split: Split) -> NDArray[Any]:
             "Give one label for each image."
         )
     if labels.dtype.kind in "OT":
-        labels = np.array(labels.tolist()) if all(label == label for label in labels.flat) else labels
+        kinds = {isinstance(label, str) for label in labels.flat}  # among names, pandas marks a gap with NaN
+        labels = np.array(labels.tolist()) if len(kinds) == 1 else labels
     if labels.dtype.kind not in "biufSU" or (labels.dtype.kind == "f" and not np.isfinite(labels).all()):
         raise NetmarkError("Some labels are missing, NaN or neither numbers nor names. Give every image a class.")
     if labels.size == len(labels):
         labels = labels.reshape(-1)
-    elif labels.ndim == 2 and np.isin(labels, (0, 1)).all() and (labels.sum(1) == 1).all():
+    elif (
+        labels.ndim == 2
+        and labels.dtype.kind not in "SU"
+        and np.isin(labels, (0, 1)).all()
+        and (labels.sum(1) == 1).all()
+    ):
         labels = labels.argmax(1)
     else:
         raise NetmarkError(f"The labels have shape {labels.shape} and are not one-hot. Give each image one class.")

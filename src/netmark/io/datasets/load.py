@@ -1,7 +1,7 @@
 """From whatever the user gives to checked images in memory."""
 
+import os
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -12,44 +12,57 @@ from netmark.data import Data, Images, Shape, conformed, describe
 from netmark.errors import NetmarkError
 from netmark.files import PathLike
 from netmark.io.datasets.arrays import as_array, to_pixels
-from netmark.io.datasets.idx import read_idx
 from netmark.io.datasets.labels import to_indices
-from netmark.io.datasets.named import read_digits
-from netmark.io.datasets.npz import read_npz
-from netmark.io.datasets.parquet import read_parquet
+from netmark.io.datasets.objects import read_object
+from netmark.io.datasets.paths import read_path_or_name
 from netmark.io.datasets.source import Source, Split
 
 DataLike: TypeAlias = Data | PathLike | Dataset[Any] | tuple[Any, Any] | NDArray[Any] | Tensor
+"""A bare array or tensor has no labels, so only `load_pixels` takes one."""
 
 
 def load_data(source: DataLike, shape: Shape | None = None) -> Data:
+    """Labelled images, split into train and test.
+
+    `shape` is the model's input. Image folders, and other pictures of mixed sizes or modes, are decoded to it.
+    Everything else keeps its own shape, which the caller has to check.
+    """
     if isinstance(source, Data):
         return source
     found, name = _read(source)
-    splits = [found.train, found.test] if found.test else [found.train]
+    splits = [found.train, found.test] if found.test and found.test.labels is not None else [found.train]
+    _require_images(splits, name)
     labels, classes = to_indices(splits, found.classes)
-    parts = list(map(Images, _pixels(splits, shape, found.resizable), labels))
-    data = Data(parts[0], parts[1], classes, name) if found.test else Data.holding_out(parts[0], classes, name)
+    train, *test = map(Images, _pixels(splits, shape, found.resizable), labels)
+    data = Data(train, test[0], classes, name) if test else Data.holding_out(train, classes, name)
+    if not len(data.test):
+        raise NetmarkError(f"{len(train)} images are too few to hold out a fifth for testing. Give at least 5.")
     if data.test.shape != data.shape:
-        raise NetmarkError(f"Training images are {describe(data.shape)}, test images {describe(data.test.shape)}.")
-    return replace(data, mirrors=data.shape[0] == 3)
+        raise NetmarkError(
+            f"The training images are {describe(data.shape)}, but the test images are {describe(data.test.shape)}. "
+            "Give both splits the same shape."
+        )
+    return replace(data, mirrors=data.shape[0] == 3 and found.mirrors and "gtsrb" not in name.lower())
 
 
 def load_pixels(source: DataLike, shape: Shape) -> Tensor:
+    """All the training images, labelled or not, as uint8 NCHW squashed into `shape`. None is held out."""
     if isinstance(source, Data):
         return conformed(source.train.pixels, shape)
-    return conformed(_pixels([_read(source)[0].train], shape, True)[0], shape)
+    found, name = _read(source)
+    train = Split([*found.strays, *found.train.images], None) if found.strays else found.train
+    _require_images([train], name)
+    return conformed(_pixels([train], shape, resizable=True)[0], shape)
 
 
-def _read(source: Any) -> tuple[Source, str]:
-    if isinstance(source, tuple):
-        return Source(Split(as_array(source[0]), as_array(source[1]))), "data"
-    if source == "digits":
-        return read_digits(), "digits"
-    path = Path(source)
-    found = read_npz(path) if path.suffix == ".npz" else read_idx(path) or read_parquet(path)
-    assert found
-    return found, path.name
+def _read(source: object) -> tuple[Source, str]:
+    return read_path_or_name(source) if isinstance(source, str | os.PathLike) else (read_object(source), "data")
+
+
+def _require_images(splits: list[Split], name: str) -> None:
+    for kind, split in zip(("training", "test"), splits, strict=False):
+        if not (len(split.images) if isinstance(split.images, list) else split.images.ndim and split.images.size):
+            raise NetmarkError(f"There are no {kind} images in {name}. Give data that has some.")
 
 
 def _pixels(splits: list[Split], shape: Shape | None, resizable: bool) -> list[Tensor]:

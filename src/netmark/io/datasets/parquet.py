@@ -1,14 +1,16 @@
 """Parquet files in the Hugging Face layout."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from netmark.errors import NetmarkError
 from netmark.io.datasets.source import (
     IMAGE_FIELDS,
     LABEL_FIELDS,
+    SPLITS,
     TEST_SPLITS,
     TRAIN_SPLITS,
     Picture,
@@ -17,6 +19,7 @@ from netmark.io.datasets.source import (
     check_size,
     listed,
     reading,
+    split_in,
     visible,
 )
 
@@ -28,36 +31,35 @@ def read_parquet(path: Path) -> Source | None:
     splits = _splits(path) if path.is_dir() else {"train": [path]}
     if not splits:
         return None
-    if not (name := next((name for name in (*TRAIN_SPLITS, "") if name in splits), None)) and name is None:
+    shards = next((splits[name] for name in (*TRAIN_SPLITS, "") if name in splits), None)
+    if not shards:
         raise NetmarkError(f"{path} has no Parquet file named train. Add one, or give the path of a single file.")
-    train, classes = _read(splits[name])
-    tests = (_read(splits[name])[0] for name in TEST_SPLITS if name in splits)
+    train, classes = _read(shards, [])
+    tests = (_read(splits[name], classes)[0] for name in TEST_SPLITS if name in splits)
     return Source(train, next((test for test in tests if test.labels is not None), None), classes)
 
 
 def _splits(root: Path) -> dict[str, list[Path]]:
-    """Shards by split, which is named in a shard's own name or by its folder."""
+    """The shallowest shards by split, which is named by a shard's folder or in its own name."""
     level = [root]
     for _ in range(3):
         entries = [entry for folder in level for entry in visible(folder)]
-        if shards := [entry for entry in entries if entry.suffix.lower() == ".parquet"]:
+        if shards := [entry for entry in entries if entry.suffix.lower() == ".parquet" and entry.is_file()]:
             break
         level = [entry for entry in entries if entry.is_dir()]
-    known = (*TRAIN_SPLITS, *TEST_SPLITS)
     splits: dict[str, list[Path]] = {}
     configs = set()
     for shard in shards:
-        in_folder = shard.parent != root and shard.parent.name.lower() in known
-        words = [shard.parent.name.lower()] if in_folder else re.split(r"[^a-z]+", shard.stem.lower())
-        splits.setdefault(next((word for word in words if word in known), ""), []).append(shard)
+        in_folder = shard.parent != root and shard.parent.name.lower() in SPLITS
+        splits.setdefault(split_in(shard.parent.name if in_folder else shard.stem), []).append(shard)
         configs.add(shard.parents[in_folder].name)
     if len(configs) > 1:
         raise NetmarkError(f"{root} holds several Parquet data sets ({listed(sorted(configs))}). Give one's folder.")
     return splits
 
 
-def _read(shards: list[Path]) -> tuple[Split, list[str]]:
-    import numpy as np
+def _read(shards: list[Path], classes: list[str]) -> tuple[Split, list[str]]:
+    """One split and its class names, which must agree with any `classes` that earlier files gave."""
     import pyarrow.parquet as pq
 
     pictures: list[Picture] = []
@@ -80,7 +82,10 @@ def _read(shards: list[Path]) -> tuple[Split, list[str]]:
                     raise NetmarkError(f"Row {row} of {shard} holds no picture file's bytes in '{image}'. {_REMEDY}")
                 pictures.append(Picture(f"{shard.name} row {row}", content))
             labels += table[label].to_pylist() if label else []
-            classes = [str(name) for name in features.get(label, {}).get("names", ())]
+            names = [str(name) for name in features.get(label, {}).get("names", ())]
+            if names and classes and names != classes:
+                raise NetmarkError(f"{shard} numbers its classes unlike the other files. Export them all together.")
+            classes = classes or names
     labelled = any(label not in (-1, None) for label in labels)
     return Split(pictures, np.array(labels, dtype=object) if labelled else None), classes
 

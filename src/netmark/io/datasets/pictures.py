@@ -16,7 +16,7 @@ from torch import Tensor
 from netmark import progress
 from netmark.data import Shape, describe
 from netmark.errors import NetmarkError
-from netmark.io.datasets.source import MAX_PICTURE_PIXELS, Picture, check_size, listed
+from netmark.io.datasets.source import MAX_PICTURE_PIXELS, Picture, check_size, listed, reading
 
 DEFAULT_SIDE = 224
 
@@ -58,7 +58,8 @@ def _typical(shapes: list[Shape]) -> Shape:
 def _decode_all(pictures: list[Picture], shape: Shape) -> tuple[Tensor, bool]:
     """The pixels, and whether any picture had another shape."""
     check_size(len(pictures) * prod(shape), f"{len(pictures):,} pictures of {describe(shape)}")
-    pixels = np.empty((len(pictures), *shape), np.uint8)
+    with reading(f"{len(pictures):,} pictures", "Use fewer or smaller images."):
+        pixels = np.empty((len(pictures), *shape), np.uint8)
     found: set[Shape] = set()
     unreadable: list[str] = []
 
@@ -100,11 +101,14 @@ def _shape(image: Image.Image) -> Shape:
 
 
 def _draw(image: Image.Image, target: NDArray[np.uint8]) -> Shape:
-    """Fill `target` with the picture, and return the shape that it had."""
+    """Fill `target` with the picture, and return the shape that it was decoded at."""
     channels, height, width = target.shape
+    image.draft(None, (2 * max(height, width),) * 2)  # a much larger JPEG is decoded at a fraction of its size
     ImageOps.exif_transpose(image, in_place=True)
     original = _shape(image)
-    if image.mode.startswith(("I", "F")):  # Pillow would clip these to 0..255
+    if image.mode == "F":
+        raise ValueError("floating-point pictures have no agreed range")
+    if image.mode.startswith("I"):  # Pillow would clip 16-bit grey to 0..255
         image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
     if image.mode != (mode := "L" if channels == 1 else "RGB"):
         image = (image.convert("RGBA") if image.has_transparency_data else image).convert(mode)

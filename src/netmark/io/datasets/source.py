@@ -1,5 +1,6 @@
 """What every reader returns, and the limits and error handling that they share."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ MAX_PICTURE_PIXELS = 150_000_000
 TRAIN_SPLITS = ("train", "training")
 TEST_SPLITS = ("test", "testing", "validation", "valid", "val")
 """In order of preference."""
+SPLITS = (*TRAIN_SPLITS, *TEST_SPLITS)
 IMAGE_FIELDS = ("image", "images", "img", "x", "data")
 LABEL_FIELDS = ("label", "labels", "fine_label", "y", "target", "targets", "class", "classid")
 
@@ -46,6 +48,15 @@ class Source:
     classes: Sequence[str] = ()
     resizable: bool = False
     """Whether the pictures take the model's shape even if they all have one size."""
+    mirrors: bool = True
+    """False where the layout shows that flipping an image can change its class."""
+    strays: Sequence[Picture] = ()
+    """Training pictures outside every class folder."""
+
+
+def split_in(name: str) -> str:
+    """The split that a file or folder name mentions as a word, or ''."""
+    return next((word for word in re.split(r"[^a-z]+", name.lower()) if word in SPLITS), "")
 
 
 def check_size(size: int, what: object) -> None:
@@ -74,4 +85,5 @@ def reading(what: object, remedy: str) -> Iterator[None]:
     except NetmarkError:
         raise
     except Exception as error:
-        raise NetmarkError(f"Cannot read {what}: {first_line(error).rstrip('.')}. {remedy}") from error
+        cause = first_line(error).split(". ")[0].rstrip(".")  # the library's own advice would not apply
+        raise NetmarkError(f"Cannot read {what}: {cause}. {remedy}") from error
