@@ -23,11 +23,12 @@ def as_array(values: Any) -> NDArray[Any]:
             first, second = map(describe, sorted(shapes)[:2])
             raise NetmarkError(f"The arrays differ in shape ({first} and {second}). Give them all one shape.")
         return np.stack([as_array(value) for value in values])
-    return np.asarray(values)
+    array = np.asarray(values)
+    return np.asarray(values, object) if array.dtype.kind == "U" else array  # or NaN among names would become "nan"
 
 
 def to_pixels(images: NDArray[Any], shape: Shape | None) -> Tensor:
-    return torch.from_numpy(np.require(_eight_bit(_channels_first(images, shape)), requirements="CW"))
+    return torch.from_numpy(np.require(_eight_bit(_channels_first(images, shape)), requirements=["C", "W"]))
 
 
 def _channels_first(images: NDArray[Any], shape: Shape | None) -> NDArray[Any]:

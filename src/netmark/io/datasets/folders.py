@@ -1,6 +1,6 @@
 """Folders of picture files."""
 
-import csv
+import re
 import unicodedata
 from dataclasses import dataclass
 from pathlib import Path
@@ -82,9 +82,13 @@ def _scan(path: Path, ancestors: frozenset[Path]) -> _Folder:
 def _splits(root: _Folder) -> dict[str, _Folder]:
     """The subfolders that are splits. Names alone do not tell: 'train' and 'test tube' may be classes."""
     named = [(name, child.unwrapped()) for child in root.children if (name := split_in(child.path.name))]
-    splits = {name: child for name, child in sorted(named, key=lambda item: -len(str(item[1].path)))}
-    nested = any(len(child.children) > 1 for child in splits.values())
-    return splits if nested or all(child.path.name.lower() in SPLITS for child in root.children) else {}
+    nested = any(len(child.children) > 1 for _, child in named)
+    if not nested and any(child.path.name.lower() not in SPLITS for child in root.children):
+        return {}
+    if len(splits := dict(named)) < len(named):
+        paths = listed([str(child.path) for _, child in named])
+        raise NetmarkError(f"Two of these folders name the same split: {paths}. Merge them, or move one away.")
+    return splits
 
 
 def _labelled(test: _Folder) -> Split | None:
@@ -101,12 +105,13 @@ def _labelled(test: _Folder) -> Split | None:
 def _looked_up(pictures: list[Picture], table: Path) -> Split:
     remedy = "Use the file as it was published, or move the pictures into one subfolder for each class."
     with reading(table, remedy):
-        lines = table.read_text("utf-8-sig").splitlines()
-    if table.suffix == ".csv":
-        rows = csv.DictReader(lines, delimiter=";", restval="")
-        labels = {row.get("Filename"): row["ClassId"].strip().zfill(5) for row in rows if row.get("ClassId")}
+        rows = [re.findall(r'[^\s;,"]+', line) for line in table.read_text("utf-8-sig").splitlines()]
+    if table.suffix == ".txt":
+        labels = {row[0]: row[1] for row in rows if len(row) > 1}
+    elif any(row and row[-1].lower() == "classid" for row in rows):
+        labels = {row[0]: row[-1].zfill(5) for row in rows if row and row[-1].isdecimal()}  # as the folders are named
     else:
-        labels = {cells[0]: cells[1] for cells in map(str.split, lines) if len(cells) > 1}
+        raise NetmarkError(f"The last column of {table} is not ClassId. {remedy}")
     names = [Path(picture.name).name for picture in pictures]
     if missing := [name for name in names if name not in labels]:
         raise NetmarkError(f"{table} gives no class for {listed(missing, 3)}. {remedy}")

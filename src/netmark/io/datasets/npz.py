@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.lib.npyio import NpzFile
 from numpy.typing import NDArray
 
@@ -33,7 +34,7 @@ def read_npz(path: Path) -> Source:
 
         def find(fields: tuple[str, ...], split: str = "") -> NDArray[Any] | None:
             spellings = (_plain(key) for field in fields for key in (field + split, split + field))
-            return next((archive[keys[spelling]] for spelling in spellings if spelling in keys), None)
+            return next((np.asarray(archive[keys[spelling]]) for spelling in spellings if spelling in keys), None)
 
         def first(splits: tuple[str, ...]) -> Split | None:
             unlabelled = None
@@ -46,7 +47,7 @@ def read_npz(path: Path) -> Source:
 
         train = first((*TRAIN_SPLITS, ""))
         if train is None and len(keys) == 1:
-            train = Split(archive[archive.files[0]], None)
+            train = Split(np.asarray(archive[archive.files[0]]), None)
         if train is None:
             raise NetmarkError(
                 f"{path} holds {listed(archive.files)}, but no training images. "

@@ -17,6 +17,8 @@ from netmark.io.datasets.source import Picture, Source, Split, check_size, readi
 
 def read_object(source: object) -> Source:
     with reading(f"the {type(source).__name__}", "Each item needs one image (PIL, array or tensor) and one label."):
+        if pictures := _image_folder(source):
+            return Source(pictures, classes=_classes(source), resizable=True)
         if isinstance(source, Dataset):
             return Source(_dataset(source), classes=_classes(source))
         if isinstance(source, tuple) and len(source) == 2:
@@ -29,17 +31,24 @@ def read_object(source: object) -> Source:
     )
 
 
+def _image_folder(dataset: Any) -> Split | None:
+    """The files of torchvision's ImageFolder. Going through its items would hold every photo at full size."""
+    if type(dataset).__name__ != "ImageFolder" or dataset.transform or dataset.target_transform:
+        return None
+    paths, labels = zip(*dataset.samples, strict=True)
+    return Split([Picture(str(path), Path(path)) for path in paths], as_array(labels))
+
+
 def _dataset(dataset: Any) -> Split:
     if type(dataset) is TensorDataset:
         return _split(*dataset.tensors[:2])
-    if type(dataset).__name__ == "ImageFolder" and not (dataset.transform or dataset.target_transform):
-        # Going through its items would hold every photo in memory at full size.
-        return Split([Picture(name, Path(name)) for name, _ in dataset.samples], as_array(dataset.targets))
     items: Iterable[Any] = (
         dataset if isinstance(dataset, IterableDataset) else (dataset[index] for index in range(len(dataset)))
     )
     images, labels, size = [], [], 0
     for item in items:
+        if isinstance(item, dict):
+            raise TypeError("its items are dictionaries, not (image, label) tuples")
         image, *rest = item if isinstance(item, tuple | list) else [item]
         size += prod(image.size) * len(image.getbands()) if _is_pil(image) else as_array(image).nbytes
         check_size(size, "The Dataset")
