@@ -150,3 +150,10 @@ def test_torchvision_image_folder_keeps_its_class_order(tmp_path):
     fill(tmp_path, {"2": 2, "10": 10})
     data = load_data(ImageFolder(tmp_path), (1, 3, 3))
     assert (data.classes, data.shape, seen(data, data.train)) == (("10", "2"), (1, 3, 3), {("2", 2), ("10", 10)})
+
+
+def test_an_empty_class_cell_is_not_read_from_its_neighbour(tmp_path):
+    fill(tmp_path, {"Training/00000": 1, "Training/00012": 2, "Final_Test/Images": 3}, 1, suffix="ppm")
+    (tmp_path / "GT-final_test.csv").write_text("Filename;Width;Height;ClassId\n0.ppm;6;12;\n")
+    with pytest.raises(NetmarkError, match=r"no class for 0\.ppm"):
+        load_data(tmp_path)

@@ -108,8 +108,8 @@ def _looked_up(pictures: list[Picture], table: Path) -> Split:
         rows = [re.findall(r'[^\s;,"]+', line) for line in table.read_text("utf-8-sig").splitlines()]
     if table.suffix == ".txt":
         labels = {row[0]: row[1] for row in rows if len(row) > 1}
-    elif any(row and row[-1].lower() == "classid" for row in rows):
-        labels = {row[0]: row[-1].zfill(5) for row in rows if row and row[-1].isdecimal()}  # as the folders are named
+    elif header := next((row for row in rows if row and row[-1].lower() == "classid"), None):
+        labels = {row[0]: row[-1].zfill(5) for row in rows if len(row) == len(header) and row[-1].isdecimal()}
     else:
         raise NetmarkError(f"The last column of {table} is not ClassId. {remedy}")
     names = [Path(picture.name).name for picture in pictures]
