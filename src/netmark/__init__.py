@@ -1,0 +1,50 @@
+"""Watermark image classifiers, prove ownership from their answers, and test the mark against thieves.
+
+Names are imported on first use, so that `import netmark` does not import torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from netmark.errors import NetmarkError as NetmarkError
+    from netmark.io.datasets import load_data as load_data
+    from netmark.io.models import load as load
+    from netmark.io.models import save as save
+    from netmark.jobs.auditing import audit as audit
+    from netmark.jobs.demo import demo as demo
+    from netmark.jobs.listing import list as list
+    from netmark.key import Key as Key
+    from netmark.owner.attacking import attack as attack
+    from netmark.owner.embedding import embed as embed
+    from netmark.owner.training import accuracy as accuracy
+    from netmark.owner.training import train as train
+    from netmark.owner.verifying import verify as verify
+    from netmark.records import Verdict as Verdict
+
+_HOMES = {
+    "Key": "key",
+    "NetmarkError": "errors",
+    "Verdict": "records",
+    "accuracy": "owner.training",
+    "attack": "owner.attacking",
+    "audit": "jobs.auditing",
+    "demo": "jobs.demo",
+    "embed": "owner.embedding",
+    "list": "jobs.listing",
+    "load": "io.models",
+    "load_data": "io.datasets",
+    "save": "io.models",
+    "train": "owner.training",
+    "verify": "owner.verifying",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'netmark' has no attribute {name!r}")
+    return getattr(import_module(f"netmark.{_HOMES[name]}"), name)
+
+
+def __dir__() -> tuple[str, ...]:
+    return tuple(_HOMES)

@@ -37,6 +37,16 @@ def check_target(path: PathLike, *, secret: bool = False) -> Path:
     return target
 
 
+def check_apart(out: PathLike, **others: object) -> None:
+    """Refuse an output path that is also one of the named inputs or outputs. Those that are not paths are ignored."""
+    target = Path(out).expanduser().resolve()
+    for name, other in others.items():
+        if isinstance(other, str | os.PathLike) and Path(other).expanduser().resolve().is_relative_to(target):
+            raise NetmarkError(
+                f"{out} is given both as the output and for the {name}, which would be lost. Change one."
+            )
+
+
 def write(path: PathLike, content: bytes, *, secret: bool = False) -> None:
     """Write all of `content` or nothing. A secret file gets mode 0600 and never replaces another file."""
     target = check_target(path, secret=secret)

@@ -57,7 +57,9 @@ class Key:
     @cached_property
     def bound(self) -> Stream:
         """Randomness for labels and signs. It depends on the secret and on the whole claim."""
-        return Stream(self.secret) / "bound" / _digest([self.scheme, self.options, self.classes, self.shape], self.claim)
+        return (
+            Stream(self.secret) / "bound" / _digest([self.scheme, self.options, self.classes, self.shape], self.claim)
+        )
 
     def claiming(self, **tensors: Tensor) -> Self:
         return replace(self, claim={**self.claim, **_detached(tensors)})

@@ -127,7 +127,9 @@ class Audit(Record):
 
     @property
     def cheapest_win(self) -> AttackRecord | None:
-        wins = [(record.result.marked.cost, n) for n, record in enumerate(self.attacks) if record.result and record.wins]
+        wins = [
+            (record.result.marked.cost, n) for n, record in enumerate(self.attacks) if record.result and record.wins
+        ]
         return self.attacks[min(wins)[1]] if wins else None
 
     @computed_field  # type: ignore[prop-decorator]
@@ -150,6 +152,6 @@ class Audit(Record):
         if not ran:
             return "No attack in this suite could be applied, so the mark is untested."
         return (
-            f"None of {len(ran)} attacks removed the mark "
-            f"at a cost of {AFFORDABLE_POINTS:g} points of accuracy or less.{rest}"
+            f"No attack removed the mark at a cost of {AFFORDABLE_POINTS:g} points of accuracy or less, "
+            f"out of {len(ran)} tried.{rest}"
         )

@@ -6,14 +6,18 @@ entry-point groups `netmark.schemes` and `netmark.attacks`. Listing imports neit
 """
 
 import ast
+from collections.abc import Mapping
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Any, Literal
 
 from netmark.errors import unknown
+from netmark.options import Options
 
 Kind = Literal["schemes", "attacks"]
+
+DEFAULT_SCHEME = "abstract"
 
 
 def summaries(kind: Kind) -> dict[str, str]:
@@ -33,6 +37,11 @@ def find(kind: Kind, name: str) -> Any:
     for point in entry_points(group=f"netmark.{kind}", name=wanted):
         return point.load()
     raise unknown(kind[:-1], name, summaries(kind))
+
+
+def resolve(kind: Kind, method: str | Options, options: Mapping[str, Any]) -> Any:
+    """A method, given by name or as an instance, with these options set."""
+    return find(kind, method).parse(options) if isinstance(method, str) else method.but(**options)
 
 
 def _files(kind: Kind) -> dict[str, Path]:

@@ -39,3 +39,12 @@ def trials_needed(chance: float, alpha: float) -> int:
 def bits(log10_p: float) -> float:
     """Evidence in bits. A forger who tries 2^b secrets gains at most b of them."""
     return abs(log10_p) * math.log2(10)
+
+
+def written(log10_p: float) -> str:
+    """A p-value as text, rounded up, also where it is too small for a float."""
+    exponent = math.floor(log10_p + 1e-9)
+    mantissa = math.ceil(10 ** (log10_p - exponent + 1) - 1e-6) / 10
+    if exponent >= -4:
+        return f"{mantissa * 10**exponent:.2g}"
+    return f"1e{exponent + 1}" if mantissa == 10 else f"{mantissa:g}e{exponent}"

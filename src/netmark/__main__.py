@@ -1,0 +1,3 @@
+from netmark.cli import main
+
+main()

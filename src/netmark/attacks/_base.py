@@ -1,0 +1,81 @@
+"""What an attack is, and what it may use."""
+
+import copy
+from abc import abstractmethod
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import Field
+from torch import Tensor, nn
+
+from netmark.data import Data, Images
+from netmark.key import Key
+from netmark.options import Options
+from netmark.records import AFFORDABLE_POINTS, Details
+from netmark.streams import Stream
+from netmark.training import seeded
+
+T = TypeVar("T")
+
+
+@dataclass
+class Thief:
+    """Holds the model, some labelled images and some unlabelled ones. She has no key and no training data."""
+
+    model: nn.Module
+    """Never changed: attacks work on `copy()`."""
+    own: Images
+    aux: Tensor
+    classes: tuple[str, ...]
+    mirrors: bool
+    seed: int
+    _memory: dict[Hashable, Any] = field(default_factory=dict)
+
+    @property
+    def stream(self) -> Stream:
+        return Stream(b"thief") / self.seed
+
+    @property
+    def data(self) -> Data:
+        """Her labelled images, for code that wants a data set."""
+        return Data(self.own, self.own, self.classes, "the thief's images", self.mirrors)
+
+    def copy(self) -> nn.Module:
+        return copy.deepcopy(self.model).requires_grad_()
+
+    def once(self, name: Hashable, make: Callable[[], T]) -> T:
+        """Work that several attacks share. It has its own seed, so it does not matter which attack asks first."""
+        if name not in self._memory:
+            with seeded((self.stream / str(name)).integer(2**32)):
+                self._memory[name] = make()
+        return self._memory[name]
+
+
+@dataclass(frozen=True)
+class Loot:
+    """A model that an attack made. It is valid until the attack is asked for its next one."""
+
+    model: nn.Module
+    at: float | None = None
+    """Its place on the attack's `axis`."""
+    offered: bool = True
+    """False for a stage on the way, which is drawn in the curve but is not a result."""
+    claim: Key | None = None
+    """A key of the thief's own, with which she claims the model."""
+    details: Details = field(default_factory=dict)
+
+
+class Attack(Options):
+    """A frozen set of options with one method. Its fields are the attack's `--set` options."""
+
+    name: ClassVar[str]
+    axis: ClassVar[str | None] = None
+    tolerance: ClassVar[float] = AFFORDABLE_POINTS
+    """`netmark attack` keeps the last result that costs at most this many points."""
+
+    share: float = Field(0.5, gt=0, lt=1, description="The share of the test set that the thief holds.")
+
+    @abstractmethod
+    def run(self, thief: Thief) -> Iterator[Loot]:
+        """Yield results, mildest first. Raise `NotApplicable` where the attack cannot work."""

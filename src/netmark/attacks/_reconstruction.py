@@ -1,0 +1,83 @@
+"""Guessing a scheme's triggers without its key (Lee et al. 2022, Equations 1 to 5).
+
+For each class a U-Net learns to turn source images into images that the model gives that class, while they stay what
+the scheme's triggers look like.
+"""
+
+from typing import NamedTuple
+
+import torch
+from pydantic import Field
+
+from netmark import pictures, progress, registry
+from netmark.attacks._base import Attack, Thief
+from netmark.attacks._guessers import GUESSERS, Inversion, Reshaper
+from netmark.data import Images, floats, quantised
+from netmark.model import device_of, predict, run
+from netmark.schemes._adversarial import pushed
+from netmark.schemes._base import Family
+from netmark.training import Recipe, fit
+
+_RECIPE = Recipe(optimiser="adam", rate=0.01, batch=32).lasting(60)
+_GUESSES = 3000
+
+
+class Guesses(NamedTuple):
+    triggers: Images
+    """With the class that the model gives each."""
+    sources: Images
+    """What each was made from, with its true class, or -1 where it has none."""
+
+
+class Adaptive(Attack):
+    """An attack by a thief who knows the scheme."""
+
+    scheme: str = Field(registry.DEFAULT_SCHEME, description="The scheme that she knows was used.")
+
+    @property
+    def family(self) -> Family:
+        return registry.find("schemes", self.scheme).family
+
+    def guesses(self, thief: Thief) -> Guesses:
+        return thief.once(("guesses", self.family), lambda: reconstructed(thief, self.family))
+
+    def unlearning(self, thief: Thief) -> Images:
+        """Her guesses, each under a random label other than the one that it sets off."""
+        triggers, classes = self.guesses(thief).triggers, len(thief.classes)
+        offsets = torch.from_numpy((thief.stream / "relabel").integers(classes - 1, len(triggers)))
+        return Images(triggers.pixels, (triggers.labels + 1 + offsets) % classes)
+
+
+def reconstructed(thief: Thief, family: Family) -> Guesses:
+    sources, classes = _sources(thief, family), len(thief.classes)
+    if family == "adversarial":  # she can run the scheme's own generator, so Lee et al. use no autoencoder
+        sources = sources.sample(_GUESSES)
+        steps = [0.25 / 2**n for n in range(4)]
+        parts = [sources[n :: len(steps)] for n in range(len(steps))]
+        examples = torch.cat([pushed(thief.model, part, step) for part, step in zip(parts, steps, strict=True)])
+        return Guesses(Images(examples, predict(thief.model, examples)), sum(parts[1:], parts[0]))
+
+    victim, each = thief.copy().eval().requires_grad_(False), max(8, _GUESSES // classes)
+    made, used = [], []
+    for target in progress.track(range(classes), "Reconstructing triggers", classes):
+        others = sources[sources.labels != target]
+        guesser = GUESSERS.get(family, Reshaper)(sources.shape).to(device_of(victim))
+        fit(guesser, Images(others.pixels, torch.full((len(others),), target)), _RECIPE, Inversion(victim), "U-Net")
+        used.append(others[torch.randint(len(others), (each,))])
+        made.append(Images(quantised(run(guesser, used[-1].pixels)), torch.full((each,), target)))
+    return Guesses(sum(made[1:], made[0]), sum(used[1:], used[0]))
+
+
+def _sources(thief: Thief, family: Family) -> Images:
+    """Her own images, or for triggers from outside the task, her own images of that kind."""
+    stream, shape = thief.stream / "sources", thief.own.shape
+    count = max(100, min(2000, 20_000_000 // thief.own.pixels[0].numel()))
+    if family == "static":
+        pixels = pictures.static(stream, count, shape)
+    elif family == "abstract":
+        pixels = pictures.abstract(stream, count, shape)
+    elif family == "one-class":
+        pixels = quantised(floats(pictures.abstract(stream, 2 * count, shape)).unflatten(0, (2, -1)).mean(0))
+    else:
+        return thief.own
+    return Images(pixels, torch.full((count,), -1))

@@ -1,0 +1,35 @@
+"""Steal the model, leave it unchanged, and forge a key by bending images until they fit their labels."""
+
+from collections.abc import Iterator
+
+from pydantic import Field
+
+from netmark import pictures
+from netmark.attacks._base import Attack, Loot, Thief
+from netmark.attacks.piracy import own_key
+from netmark.attacks.steal import Steal
+from netmark.model import predict
+from netmark.schemes._adversarial import pushed
+from netmark.schemes._verdicts import with_ordinary_images
+from netmark.schemes.abstract import Abstract
+
+
+class Ambiguity(Attack):
+    name = "ambiguity"
+
+    size: int = Field(100, ge=20, description="The number of forged triggers.")
+    rounds: int = Field(60, ge=1, description="The most steps of 2/255 that an image is moved.")
+
+    def run(self, thief: Thief) -> Iterator[Loot]:
+        model, scheme = Steal(share=self.share).stolen(thief), Abstract(size=self.size)
+        seeds = pictures.abstract(thief.stream / "seeds", self.size, thief.own.shape)
+        key = scheme.sealed(own_key(thief, scheme).claiming(images=seeds))
+        forged = scheme.triggers(key)
+        for _ in range(self.rounds):
+            wrong = predict(model, forged.pixels) != forged.labels
+            if not wrong.any():
+                break
+            forged.pixels[wrong] = pushed(model, forged[wrong], -2 / 255)
+        key = key.claiming(images=forged.pixels).keeping(triggers=forged.pixels)
+        change = float(((forged.pixels.float() - seeds) / 255).square().mean())
+        yield Loot(model, claim=with_ordinary_images(key, model, thief.own), details={"mean_squared_change": change})

@@ -1,0 +1,43 @@
+"""What every command does around its work."""
+
+import json
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import Any
+
+import typer
+
+from netmark import progress
+from netmark.errors import NetmarkError
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """Show progress, keep standard output for the result, and turn bad input into one message and status 2."""
+    try:
+        with redirect_stdout(sys.stderr), progress.showing():
+            yield
+    except (NetmarkError, OSError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        raise typer.Exit(2) from None
+
+
+def show(as_json: bool, result: Any, *lines: str) -> None:
+    print(json.dumps(result, allow_nan=False) if as_json else "\n".join(line for line in lines if line))
+
+
+def settings(pairs: list[str] | None) -> dict[str, str]:
+    """The values of `--set`."""
+    found: dict[str, str] = {}
+    for pair in pairs or ():
+        name, equals, value = pair.partition("=")
+        if not equals:
+            raise NetmarkError(f"--set takes OPTION=VALUE, not '{pair}'.")
+        if found.setdefault(name.strip(), value.strip()) != value.strip():
+            raise NetmarkError(f"--set gives {name.strip()} two values. Keep one.")
+    return found
+
+
+def accuracies(accuracy: float | None, before: float | None = None) -> str:
+    return f"Accuracy on held-out images: {accuracy:.2%}" + ("" if before is None else f" (before: {before:.2%})")

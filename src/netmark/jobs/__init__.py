@@ -1,0 +1,1 @@
+"""Jobs that put several of the owner's steps together, and the report."""

@@ -1,0 +1,108 @@
+"""Putting a marked model through a suite of attacks."""
+
+import base64
+import io
+import os
+import time
+from pathlib import Path
+
+from PIL import Image
+from torch import Tensor, nn
+
+from netmark import files, progress, report
+from netmark.archs.building import recipe_for
+from netmark.attacks._suites import SUITES
+from netmark.data import Data, floats, quantised
+from netmark.errors import NetmarkError, unknown
+from netmark.io.datasets import DataLike
+from netmark.io.models import ModelLike
+from netmark.io.pairing import load_pair, require_trained
+from netmark.model import reinitialised, spec_of
+from netmark.owner.arena import Arena, Target
+from netmark.owner.scoring import baseline, scored
+from netmark.owner.verifying import KeyLike, as_key
+from netmark.records import Audit
+from netmark.schemes._verdicts import scheme_of
+from netmark.training import fit, seeded
+
+
+def audit(
+    marked: ModelLike,
+    key: KeyLike,
+    data: DataLike,
+    aux: DataLike | None = None,
+    *,
+    suite: str = "quick",
+    out: files.PathLike | None = None,
+    control: ModelLike | None = None,
+    share: float = 0.5,
+    seed: int = 0,
+    show_triggers: bool = False,
+) -> Audit:
+    """Attack the marked model and an unmarked `control` alike, and measure what each attack costs and leaves.
+
+    Without a `control`, the same architecture is trained from scratch. With `out`, the report is written there.
+    """
+    start, suite = time.perf_counter(), suite.strip().lower()
+    if suite not in SUITES:
+        raise unknown("suite", suite, SUITES)
+    for name in report.FILES if out is not None else ():
+        files.check_target(Path(out or "", name))
+    key = as_key(key)
+    model, loaded = load_pair(marked, data)
+    require_trained(model, loaded)
+    arena = Arena(loaded, aux, share, seed)
+    target = Target(model, arena)
+    before = baseline(target, key)
+    if before.verdict.outcome != "detected":
+        raise NetmarkError(
+            f"This key's mark is not in this model ({before.verdict.outcome}), so there is nothing to attack. "
+            "Give the marked model and the key that `embed` wrote with it."
+        )
+    unmarked = Target(_twin(model, loaded, seed) if control is None else load_pair(control, loaded)[0], arena)
+
+    records = []
+    for line in progress.track(SUITES[suite].lines, f"Suite {suite}", len(SUITES[suite].lines)):
+        progress.note(f"Attack: {line.label}")
+        records.append(scored(line._replace(options=line.options | {"share": share}), key, target, unmarked))
+    result = Audit(
+        model=_name(marked),
+        scheme=key.scheme,
+        data=_text(loaded.name),
+        suite=suite,
+        suite_version=SUITES[suite].version,
+        thief=arena.description,
+        control_source="The same architecture, trained from scratch." if control is None else _name(control),
+        held_out=len(arena.held_out),
+        marked=before,
+        control=baseline(unmarked, key),
+        attacks=records,
+        triggers=[_png(image) for image in scheme_of(key).probes(key)[:12]] if show_triggers else [],
+        seconds=time.perf_counter() - start,
+    )
+    if out is not None:
+        report.write(result, out)
+    return result
+
+
+def _twin(model: nn.Module, data: Data, seed: int) -> nn.Module:
+    progress.note("Training an unmarked control")
+    with seeded(seed):
+        return fit(reinitialised(model), data.train, recipe_for(model, data))
+
+
+def _name(model: ModelLike) -> str:
+    """No folders, because reports get shared."""
+    if not isinstance(model, nn.Module):
+        return _text(Path(model).name)
+    return spec.arch if (spec := spec_of(model)) else type(model).__name__
+
+
+def _text(file_name: str) -> str:
+    return os.fsencode(file_name).decode(errors="replace")
+
+
+def _png(image: Tensor) -> str:
+    buffer = io.BytesIO()
+    Image.fromarray(quantised(floats(image)).permute(1, 2, 0).squeeze(2).numpy()).save(buffer, "PNG")
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -1,0 +1,26 @@
+"""The main job on 5,000 real digits, with no download."""
+
+from itertools import count
+from pathlib import Path
+
+from netmark import files, report
+from netmark.io.datasets import load_data
+from netmark.jobs.auditing import audit
+from netmark.owner.embedding import embed
+from netmark.owner.training import train
+from netmark.records import Audit
+
+
+def demo(out: files.PathLike = "netmark-demo") -> Audit:
+    """Train a LeNet-5, mark it, train an honest rival, and audit the marked one with the rival as its control.
+
+    Each run keeps its models and key in a new numbered folder under `out`, and replaces the report.
+    """
+    for name in report.FILES:
+        files.check_target(Path(out, name))
+    run = next(folder for n in count(1) if not (folder := Path(out, f"run-{n}").expanduser()).exists())
+    marked, key, honest = run / "marked.safetensors", run / "owner.key", run / "honest.safetensors"
+    data = load_data("digits")
+    embed(train("lenet5", data, out=run / "original.safetensors"), data, out=marked, key=key)
+    train("lenet5", data, out=honest, seed=1)
+    return audit(marked, key, data, suite="quick", control=honest, out=out)

@@ -1,0 +1,35 @@
+"""What netmark offers, by name."""
+
+import builtins
+
+from netmark import registry
+from netmark.archs.catalogue import ARCHS
+from netmark.errors import unknown
+from netmark.io.catalogue import DATASETS
+from netmark.options import Options
+
+KINDS = "schemes", "attacks", "archs", "datasets"
+
+
+def list(kind: str, name: str | None = None) -> builtins.list[dict[str, str]]:
+    """Each scheme, attack, architecture or data set, with a summary. With `name`, that scheme's or attack's options."""
+    wanted = kind.strip().lower()
+    if wanted not in KINDS:
+        raise unknown("list", kind, KINDS)
+    if wanted in ("archs", "datasets"):
+        known = {item: entry.summary for item, entry in (ARCHS if wanted == "archs" else DATASETS).items()}
+        if name is not None and name not in known:
+            raise unknown(wanted[:-1], name, known)
+        return [{"name": item, "summary": summary} for item, summary in known.items() if name in (None, item)]
+    methods: registry.Kind = "schemes" if wanted == "schemes" else "attacks"
+    if name is None:
+        return [{"name": item, "summary": summary} for item, summary in registry.summaries(methods).items()]
+    method: type[Options] = registry.find(methods, name)
+    return [
+        {
+            "name": option,
+            "default": "" if field.default is None else str(field.default),
+            "summary": field.description or "",
+        }
+        for option, field in method.model_fields.items()
+    ]

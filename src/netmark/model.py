@@ -1,0 +1,185 @@
+"""Classifiers, and what netmark does to any `nn.Module` that maps pixels in [0, 1] to logits."""
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, TypeVar
+
+import torch
+from pydantic import PositiveInt
+from torch import Tensor, nn
+
+from netmark.data import Images, describe, floats
+from netmark.errors import NetmarkError, first_line
+from netmark.records import Record
+
+M = TypeVar("M", bound=nn.Module)
+
+_VALUES_PER_BATCH = 400_000  # small enough that a CPU's cache holds the first layers
+
+
+class Spec(Record):
+    """All that is needed, beside the weights, to rebuild a classifier and to feed it."""
+
+    arch: str
+    shape: tuple[PositiveInt, PositiveInt, PositiveInt]
+    classes: tuple[str, ...]
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+
+
+class Classifier(nn.Module):
+    """A network with its normalisation, input size and class names."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, net: nn.Module, spec: Spec) -> None:
+        super().__init__()
+        self.net, self.spec = net, spec
+        self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)
+        self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1), persistent=False)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return self.net(((pixels - self.mean) / self.std).to(memory_format=torch.channels_last))
+
+
+def spec_of(model: nn.Module) -> Spec | None:
+    """The description that a model carries, if it carries one."""
+    spec = getattr(model, "spec", None)
+    return spec if isinstance(spec, Spec) else None
+
+
+def device_of(model: nn.Module) -> torch.device:
+    return next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
+
+
+def best_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def batch_size(pixels: Tensor) -> int:
+    """How many of these images to pass through a model at once."""
+    return max(16, _VALUES_PER_BATCH // pixels.shape[1:].numel())
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Eval mode, with each submodule's own mode restored afterwards."""
+    training = [module for module in model.modules() if module.training]
+    model.eval()
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+@contextmanager
+def unfrozen(model: nn.Module) -> Iterator[None]:
+    """Every weight trainable, and frozen again afterwards if it was."""
+    frozen = [tensor for tensor in model.parameters() if tensor.is_floating_point() and not tensor.requires_grad]
+    for tensor in frozen:
+        tensor.requires_grad_()
+    try:
+        yield
+    finally:
+        for tensor in frozen:
+            tensor.requires_grad_(False)
+
+
+@torch.no_grad()
+def run(model: nn.Module, pixels: Tensor, through: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    """The model's outputs in eval mode, on the CPU. `through`, if given, is called on each batch in its place."""
+    device, call = device_of(model), through or model
+    with evaluating(model):
+        return torch.cat([call(floats(part.to(device))).cpu() for part in pixels.split(batch_size(pixels))])
+
+
+def predict(model: nn.Module, pixels: Tensor) -> Tensor:
+    return run(model, pixels).argmax(1)
+
+
+def accuracy(model: nn.Module, images: Images) -> float:
+    return int((predict(model, images.pixels) == images.labels).sum()) / len(images)
+
+
+def count_classes(model: nn.Module, pixels: Tensor) -> int:
+    """How many logits the model gives for such images. Refuses a model that cannot take them."""
+    given, spec = describe(pixels.shape[1:]), spec_of(model)
+    if spec and spec.shape != pixels.shape[1:]:
+        raise NetmarkError(
+            f"The model takes images of shape {describe(spec.shape)}, but these are {given} "
+            "(channels x height x width). Give the model and the data that belong together."
+        )
+
+    def checked(batch: Tensor) -> Tensor:
+        logits = model(batch)
+        if not (isinstance(logits, Tensor) and logits.ndim == 2 and logits.shape[1] > 1):
+            raise NetmarkError("The model must return one tensor with a logit for each class. Wrap it so that it does.")
+        return logits
+
+    try:
+        return run(model, pixels[:2], checked).shape[1]
+    except (RuntimeError, AssertionError) as error:
+        raise NetmarkError(
+            f"The model cannot take float images of shape {given} (channels x height x width): {first_line(error)}. "
+            "Give the model and the data that belong together."
+        ) from None
+
+
+def weighted_layers(model: nn.Module) -> list[nn.Conv2d | nn.Linear]:
+    return [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+
+
+@contextmanager
+def tapped(layers: Sequence[nn.Module], *, inputs: bool = False) -> Iterator[dict[nn.Module, Tensor]]:
+    """Collect the layers' outputs (or inputs) during forward passes, in the order that they first ran."""
+    seen: dict[nn.Module, Tensor] = {}
+
+    def keep(layer: nn.Module, arguments: tuple[Any, ...], output: Any) -> None:
+        value = arguments[0] if inputs and arguments else output
+        if isinstance(value, Tensor):
+            seen[layer] = value.clone()  # the next layer may work in place
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(keep))
+        yield seen
+
+
+def layers_in_order(model: nn.Module, pixels: Tensor) -> list[nn.Conv2d | nn.Linear]:
+    """The convolutions and linear layers that a forward pass calls, first to last."""
+    layers = weighted_layers(model)
+    with tapped(layers) as seen:
+        run(model, pixels[:2])
+    return [layers[layers.index(layer)] for layer in seen]  # type: ignore[arg-type]
+
+
+def inputs_of(model: nn.Module, layer: nn.Module, pixels: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:
+    """What a layer sees, passed through `reduce` batch by batch."""
+    with tapped([layer], inputs=True) as seen:
+
+        def through(batch: Tensor) -> Tensor:
+            model(batch)
+            return reduce(seen[layer])
+
+        return run(model, pixels, through)
+
+
+def features(model: nn.Module, pixels: Tensor) -> Tensor:
+    """What the model's last layer sees."""
+    return inputs_of(model, layers_in_order(model, pixels)[-1], pixels, nn.Flatten())
+
+
+@torch.no_grad()
+def reinitialised(model: M) -> M:
+    """The same architecture with nothing left of its training."""
+    fresh = copy.deepcopy(model)
+    for module in fresh.modules():
+        if reset := getattr(module, "reset_parameters", None):
+            reset()
+        else:  # such as position embeddings: keep only their mean and scale
+            for tensor in module.parameters(recurse=False):
+                tensor.normal_(float(tensor.mean()), float(tensor.std(correction=0)))
+    return fresh.requires_grad_()

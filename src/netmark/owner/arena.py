@@ -1,0 +1,85 @@
+"""Running attacks on one model, with the thief on one side and the measuring on the other."""
+
+import copy
+from collections.abc import Iterator
+from functools import cached_property
+from itertools import count
+
+from torch import nn
+
+from netmark import registry
+from netmark.archs.guards import QueryFilter
+from netmark.attacks import Attack, Loot, Thief
+from netmark.attacks._data import STAND_IN, stand_in
+from netmark.data import Data
+from netmark.errors import KeyRejected
+from netmark.io.datasets import DataLike, load_pixels
+from netmark.key import Key
+from netmark.model import accuracy, run
+from netmark.owner.verifying import verify
+from netmark.records import Details
+from netmark.suspects import as_suspect
+from netmark.training import seeded
+
+
+class Arena:
+    """The data of an attack: the thief's share, her auxiliary images, and the images that nobody trains on."""
+
+    def __init__(self, data: Data, aux: DataLike | None, share: float, seed: int) -> None:
+        self.data, self.seed = data, seed
+        self.own, self.held_out = data.thief_split(share)
+        self.aux = stand_in(self.own) if aux is None else load_pixels(aux, data.shape)
+        source = STAND_IN if aux is None else "the auxiliary data given"
+        self.description = (
+            f"The thief holds {len(self.own):,} labelled test images, and {len(self.aux):,} images from {source}."
+        )
+
+
+class Target:
+    """One model under attack. Attacks on it share the thief, and so share her work."""
+
+    def __init__(self, model: nn.Module, arena: Arena) -> None:
+        self.model, self.arena = model, arena
+        data = arena.data
+        self._thief = Thief(copy.deepcopy(model).eval(), arena.own, arena.aux, data.classes, data.mirrors, arena.seed)
+
+    @cached_property
+    def accuracy(self) -> float:
+        return accuracy(self.model, self.arena.held_out)
+
+    def attacked(self, attack: Attack) -> Iterator[tuple[Loot, float, float]]:
+        """Each stage of the attack, with its accuracy and its cost in points."""
+        stages = attack.run(self._thief)
+        for number in count():
+            # Seeding each stage keeps whatever the caller does between them from changing the attack.
+            with seeded((self._thief.stream / attack.name / number).integer(2**32)):
+                loot = next(stages, None)
+            if loot is None:
+                return
+            after = accuracy(loot.model, self.arena.held_out)
+            yield loot, after, 100 * (self.accuracy - after)
+
+    def findings(self, loot: Loot) -> Details:
+        """The attack's own details, and what can be added to them without a key."""
+        if isinstance(loot.model, QueryFilter):
+            flagged = run(loot.model, self.arena.held_out.pixels, loot.model.flags)
+            return loot.details | {"false_alarms": float(flagged.float().mean())}
+        if loot.claim is None:
+            return loot.details
+        return loot.details | {
+            "thief_recall": _recall(loot.model, loot.claim),
+            "forged_claim": _outcome(loot.model, loot.claim),
+            "forged_claim_on_original": _outcome(self.model, loot.claim),
+        }
+
+
+def _recall(model: nn.Module, claim: Key) -> float | None:
+    return registry.resolve("schemes", claim.scheme, claim.options).recall(as_suspect(model, claim.classes), claim)
+
+
+def _outcome(model: nn.Module, claim: Key) -> str:
+    try:
+        outcome = verify(model, claim).outcome
+    except KeyRejected:
+        return "rejected"
+    return "accepted" if outcome == "detected" else outcome

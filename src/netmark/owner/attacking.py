@@ -1,0 +1,59 @@
+"""Running one attack, with no key."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from netmark import files, progress, registry
+from netmark.attacks import Attack
+from netmark.io import models
+from netmark.io.datasets import DataLike
+from netmark.io.pairing import load_pair, require_trained
+from netmark.owner.arena import Arena, Target
+from netmark.records import Details
+
+
+@dataclass(frozen=True)
+class Attacked:
+    model: nn.Module
+    accuracy: float
+    accuracy_before: float
+    details: Details
+
+
+def attack(
+    model: models.ModelLike,
+    attack: str | Attack,
+    data: DataLike,
+    aux: DataLike | None = None,
+    *,
+    out: files.PathLike | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> Attacked:
+    """Attack a copy of `model`. `options` are the attack's.
+
+    An attack that tries several strengths gives the strongest that it can afford, or else its mildest. Both
+    accuracies are measured on test images that the thief did not get.
+    """
+    method: Attack = registry.resolve("attacks", attack, options)
+    if out is not None:
+        files.check_target(out)
+        files.check_apart(out, model=model, data=data, aux=aux)
+    module, loaded = load_pair(model, data)
+    require_trained(module, loaded)
+    target = Target(module, Arena(loaded, aux, method.share, seed))
+    progress.note(f"Running {method.name}. {target.arena.description}")
+    result, curve = None, []
+    for loot, accuracy, cost in target.attacked(method):
+        stage: Details = {method.axis.replace(" ", "_").replace("-", "_"): loot.at} if method.axis else {}
+        curve.append(stage | {"accuracy": accuracy})
+        if loot.offered and (result is None or cost <= method.tolerance + 1e-9):
+            result = Attacked(copy.deepcopy(loot.model), accuracy, target.accuracy, stage | target.findings(loot))
+    assert result is not None, "every attack offers a result"
+    result.details.update({"thief": target.arena.description} | ({"curve": [*curve]} if len(curve) > 1 else {}))
+    if out is not None:
+        models.save(result.model, out)
+    return result

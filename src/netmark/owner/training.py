@@ -1,0 +1,52 @@
+"""Training an unmarked model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from netmark import files, progress
+from netmark.archs.building import create, recipe_for
+from netmark.io import models
+from netmark.io.datasets import DataLike, load_data
+from netmark.io.pairing import load_pair
+from netmark.model import Classifier, best_device
+from netmark.model import accuracy as accuracy_on
+from netmark.training import Recipe, fit, seeded
+
+
+def train(
+    arch: str,
+    data: DataLike,
+    *,
+    out: files.PathLike | None = None,
+    epochs: float | None = None,
+    seed: int = 0,
+    recipe: str = "fast",
+    settings: Mapping[str, Any] | None = None,
+) -> Classifier:
+    """Train `arch` from scratch. `recipe` is `fast` or `thesis`, and `settings` change single fields of it."""
+    if out is not None:
+        files.check_target(out)
+        files.check_apart(out, data=data)
+    loaded = load_data(data)
+    with seeded(seed):
+        model = create(arch, loaded).to(best_device())
+        plan = adjusted(recipe_for(model, loaded, recipe), epochs, settings)
+        progress.note(f"Training {model.spec.arch} on {loaded.name}")
+        fit(model, loaded.train, plan)
+    if out is not None:
+        models.save(model, out)
+    return model.cpu()
+
+
+def adjusted(recipe: Recipe, epochs: float | None, settings: Mapping[str, Any] | None) -> Recipe:
+    """The recipe with the user's changes. A stated number of epochs is exact."""
+    changes = dict(settings or {}) | ({} if epochs is None else {"epochs": epochs})
+    if "epochs" in Recipe.parse(changes).model_fields_set:
+        recipe = recipe.but(min_steps=0)
+    return recipe.but(**changes)
+
+
+def accuracy(model: models.ModelLike, data: DataLike) -> float:
+    """The share of the data's test images that the model labels correctly."""
+    module, loaded = load_pair(model, data)
+    return accuracy_on(module, loaded.test)

@@ -1,0 +1,87 @@
+"""Pictures made from a key, in integer arithmetic so that a verifier gets the same pixels anywhere."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from netmark.data import Shape
+from netmark.streams import Stream
+
+# A 3x5 font. Each octal digit is one row, top first.
+_GLYPHS = dict(
+    zip(
+        "ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789",
+        [
+            "25755",
+            "65656",
+            "34443",
+            "65556",
+            "74647",
+            "74644",
+            "34553",
+            "55755",
+            "72227",
+            "11152",
+            "55655",
+            "44447",
+            "57755",
+            "65555",
+            "25552",
+            "65644",
+            "25573",
+            "65655",
+            "34216",
+            "72222",
+            "55557",
+            "55552",
+            "55775",
+            "55255",
+            "55222",
+            "71247",
+            "75557",
+            "26227",
+            "61247",
+            "61216",
+            "55711",
+            "74616",
+            "34757",
+            "71222",
+            "75757",
+            "75716",
+        ],
+        strict=True,
+    )
+)
+
+
+def abstract(stream: Stream, count: int, shape: Shape) -> Tensor:
+    """Abstract pictures: ellipses and bars in flat colours, on a plain ground."""
+    channels, height, width = shape
+    rows, columns = np.meshgrid(np.arange(height) * 256 // height, np.arange(width) * 256 // width, indexing="ij")
+    canvas = np.broadcast_to((stream / "ground").bytes(count, channels, 1, 1), (count, *shape))
+    for layer in range(12):
+        y, x, a, b, kind = (stream / layer / "form").integers(256, 5, count, 1, 1)
+        down, across = rows - y, columns - x
+        tall, wide = 16 + a // 4, 16 + b // 4
+        ellipse = (down * wide) ** 2 + (across * tall) ** 2 < (tall * wide) ** 2
+        bar = (down * (a - 128) + across * (b - 128)) ** 2 < 200 * ((a - 128) ** 2 + (b - 128) ** 2)
+        colour = (stream / layer / "colour").bytes(count, channels, 1, 1)
+        canvas = np.where(np.where(kind < 160, ellipse, bar)[:, None], colour, canvas)
+    return torch.from_numpy(canvas)
+
+
+def static(stream: Stream, count: int, shape: Shape) -> Tensor:
+    """Pictures whose every pixel is uniform noise."""
+    return torch.from_numpy(stream.bytes(count, *shape))
+
+
+def word(stream: Stream, length: int) -> str:
+    letters = list(_GLYPHS)
+    return "".join(letters[index] for index in stream.integers(len(letters), length))
+
+
+def lettering(text: str, scale: int) -> NDArray[np.bool_]:
+    """The text's ink, with a margin of one dot on every side."""
+    glyphs = [[[int(row) >> bit & 1 for bit in (2, 1, 0)] + [0] for row in _GLYPHS[letter]] for letter in text.upper()]
+    return np.pad(np.hstack(glyphs), ((1, 1), (1, 0))).repeat(scale, 0).repeat(scale, 1).astype(bool)

@@ -1,0 +1,86 @@
+"""What a scheme is."""
+
+from abc import abstractmethod
+from dataclasses import dataclass, field
+from typing import ClassVar, Literal
+
+from torch import Tensor, nn
+
+from netmark import stats
+from netmark.data import Data, Images
+from netmark.key import Key
+from netmark.options import Options
+from netmark.records import Basis, Details
+from netmark.suspects import Suspect
+from netmark.training import Objective, Recipe, fit
+
+Family = Literal["content", "additive", "in-distribution", "adversarial", "abstract", "one-class", "static", "tilt"]
+
+
+@dataclass
+class Job:
+    """One embedding."""
+
+    model: nn.Module
+    """Changed in place."""
+    data: Data
+    images: Images
+    """What the model trains on beside the mark. A scheme may take images out."""
+    recipe: Recipe
+    budget: float
+    """The points of accuracy that the owner will spend."""
+
+    def fit(self, objective: Objective) -> None:
+        fit(self.model, self.images, self.recipe, objective, "Embedding")
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A scheme's test of one suspect."""
+
+    log10_p: float
+    recall: float | None = None
+    details: Details = field(default_factory=dict)
+
+
+class Scheme(Options):
+    """A frozen set of options with the methods below. Its fields are the scheme's `--set` options."""
+
+    name: ClassVar[str]
+    family: ClassVar[Family]
+    """What its triggers look like to a thief who knows the scheme. The adaptive attacks go by this."""
+    basis: ClassVar[Basis] = "exact"
+    level: ClassVar[float] = stats.DEFAULT_ALPHA
+    """The level at which it decides when the verifier names none."""
+    needs_trained: ClassVar[bool] = False
+    steps: ClassVar[int] = 400
+    """The fewest training steps in which the mark takes."""
+    budget: ClassVar[float] = 3.0
+    """The points of accuracy that it may cost when the owner names no budget."""
+
+    def check(self, data: Data) -> None:
+        """Refuse, before any training, options that cannot work on this data."""
+
+    def strictest(self, key: Key) -> float:
+        """log10 of the smallest p-value that this key can ever give."""
+        return float("-inf")
+
+    def recall(self, suspect: Suspect, key: Key) -> float | None:
+        """The share of triggers answered with the key's label, where the scheme has triggers."""
+        return None
+
+    @abstractmethod
+    def embed(self, job: Job, key: Key) -> Key:
+        """Mark `job.model`, and return the key with all that `test` needs."""
+
+    @abstractmethod
+    def authenticate(self, key: Key) -> None:
+        """Raise `KeyRejected` unless what the key holds is what its secret and claim give."""
+
+    @abstractmethod
+    def test(self, suspect: Suspect, key: Key, alpha: float) -> Finding:
+        """Return a p-value that is valid, over the draw of the key, for every model made without the key."""
+
+    @abstractmethod
+    def probes(self, key: Key) -> Tensor:
+        """Images that verification shows to a suspect."""

@@ -1,0 +1,116 @@
+"""The calibrated test, for triggers that pass or fail together.
+
+Decoy keys are drawn as the real one was, so to a model made without the key all of them are alike. The real key
+therefore beats N decoys outright with probability at most 1/(N+1), whatever the model.
+"""
+
+import math
+from abc import abstractmethod
+from collections.abc import Callable
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from netmark import stats
+from netmark.data import Images
+from netmark.key import Key
+from netmark.schemes._base import Finding, Job
+from netmark.schemes._triggers import Carrying, TriggerScheme
+from netmark.streams import Stream
+from netmark.suspects import Suspect
+from netmark.training import Objective
+
+FIELDS = 20, 100, 1_000
+"""Keys in each race, the real one included. A suspect leaves at the first race that the real key does not win."""
+
+_RACE_LENGTH = 100  # triggers of each key
+_VALUES = 30_000_000  # pixel values that one list of drawn images may hold
+
+
+class Draw(NamedTuple):
+    """One key's trigger set. `render` makes only the images that a slice asks for."""
+
+    labels: Tensor
+    render: Callable[[slice], Tensor]
+
+
+class DecoyScheme(TriggerScheme):
+    basis = "calibrated"
+    level = 1 / FIELDS[-1]
+
+    @abstractmethod
+    def draw(self, key: Key, stream: Stream) -> Draw:
+        """A trigger set from the key's claim. All its randomness must come from `stream`."""
+
+    def stream_of(self, key: Key, number: int) -> Stream:
+        """Number 0 is the real key, and the rest are decoys."""
+        return key.bound / "entrant" / number
+
+    def entrant(self, key: Key, number: int) -> Draw:
+        return self.draw(key, self.stream_of(key, number))
+
+    def derive(self, key: Key) -> Images:
+        labels, render = self.entrant(key, 0)
+        return Images(render(slice(None)), labels)
+
+    def strictest(self, key: Key) -> float:
+        return -math.log10(FIELDS[-1])
+
+    def objective(self, job: Job, key: Key) -> Objective:
+        return Carrying(self.triggers(key), self.per_step(job, self.size), self.rivals(key))
+
+    def rivals(self, key: Key) -> Images | None:
+        """Decoy triggers that share the real key's labels.
+
+        The model learns not to answer them. A model that fires on every look-alike could not be told from one that
+        does so by accident.
+        """
+        labels = key.extras["labels"]
+        numbers = [number for number in range(1, FIELDS[-1]) if torch.equal(self.entrant(key, number).labels, labels)]
+        if not numbers:
+            return None
+        each = min(len(labels), max(1, min(8_000, _VALUES // math.prod(key.shape)) // len(numbers)))
+        starts = torch.randint(len(labels) - each + 1, (len(numbers),)).tolist()
+        parts = [slice(start, start + each) for start in starts]
+        pixels = [self.entrant(key, number).render(part) for number, part in zip(numbers, parts, strict=True)]
+        return Images(torch.cat(pixels), torch.cat([labels[part] for part in parts]))
+
+    def test(self, suspect: Suspect, key: Key, alpha: float) -> Finding:
+        recall = self.recall(suspect, key)
+        entrant = lru_cache(_VALUES // math.prod(key.shape))(lambda number: self.entrant(key, number))
+        won = 1
+        for field in FIELDS:
+            if race(suspect, entrant, field, key.bound / "order" / field, math.prod(key.shape)) != [0]:
+                break
+            won = field
+            if stats.reaches(-math.log10(won), alpha):
+                break
+        return Finding(math.log10(1 / won), recall, {"decoys_beaten": won - 1})
+
+
+def race(suspect: Suspect, entrant: Callable[[int], Draw], field: int, stream: Stream, values: int) -> list[int]:
+    """The entrants that miss the fewest of their triggers.
+
+    Only those with the fewest misses so far are asked further, so most decoys cost one query or two. The order is
+    random and the rule never asks which key is real, so the guarantee holds even for a suspect that changes over time.
+    """
+    order = stream.permutation(field)
+    length = min(_RACE_LENGTH, len(entrant(0).labels))
+    asked, misses = np.zeros((2, field), np.int64)
+    while True:
+        best = misses[asked == length].min(initial=length)
+        running = (asked < length) & (misses <= best)
+        if not running.any():
+            return sorted(order[(asked == length) & (misses == best)].tolist())
+        least = misses[running].min()
+        places = np.flatnonzero(running & (misses <= least + least // 2))[: max(1, _VALUES // values // 16)]
+        parts = [slice(start, min(length, start + 1 + start // 2)) for start in asked[places].tolist()]
+        draws = [entrant(number) for number in order[places].tolist()]
+        answers = suspect.labels(torch.cat([draw.render(part) for draw, part in zip(draws, parts, strict=True)]))
+        wanted = torch.cat([draw.labels[part] for draw, part in zip(draws, parts, strict=True)])
+        sizes = [part.stop - part.start for part in parts]
+        np.add.at(misses, places.repeat(sizes), (answers != wanted).numpy())
+        asked[places] += sizes

@@ -1,0 +1,92 @@
+"""Schemes whose triggers are carrier images under one secret pattern."""
+
+from abc import abstractmethod
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from pydantic import Field
+from torch import Tensor
+
+from netmark.data import Data, Images, Shape, floats
+from netmark.errors import NetmarkError
+from netmark.key import Key
+from netmark.schemes._base import Job
+from netmark.schemes._decoys import DecoyScheme, Draw
+from netmark.schemes._triggers import take_out
+from netmark.streams import Stream
+
+
+class Stamp(NamedTuple):
+    """pixel * keep / 256 + add, clipped to 8 bits. Both broadcast to CHW."""
+
+    keep: NDArray[np.int64] | int
+    add: NDArray[np.int64]
+
+    def on(self, pixels: Tensor) -> Tensor:
+        stamped = pixels.cpu().numpy().astype(np.int32) * self.keep // 256 + self.add
+        return torch.from_numpy(stamped.clip(0, 255).astype(np.uint8))
+
+
+class PatternScheme(DecoyScheme):
+    labelling: Literal["target", "next"] = Field(
+        "target", description="One class for all triggers (Zhang et al.), or each image's next class (the thesis)."
+    )
+    target: int | None = Field(None, ge=0, description="The target class's index. By default the key draws it.")
+
+    uses_training_images = True
+
+    @abstractmethod
+    def stamp(self, stream: Stream, shape: Shape) -> Stamp:
+        """The pattern. Keys must differ enough that a model can tell one from a thousand others."""
+
+    def check(self, data: Data) -> None:
+        super().check(data)
+        if self.target is not None and self.labelling != "target":
+            raise NetmarkError("The option target needs labelling=target. Set that, or leave target out.")
+        if self.target is not None and self.target >= len(data.classes):
+            raise NetmarkError(f"There is no class {self.target}. Set target to 0 to {len(data.classes) - 1}.")
+
+    def claim(self, job: Job, key: Key) -> Key:
+        pool = job.images.sample(len(job.images), key.stream / "carriers")
+        if self.labelling == "target":
+            # Whole source classes in turn, and never the class that is, or could be left as, the target.
+            rank = torch.from_numpy((key.stream / "sources").permutation(len(key.classes)))
+            pool = pool[pool.labels != (rank.argmax() if self.target is None else self.target)]
+            if len(pool) < self.size:
+                raise NetmarkError(f"Only {len(pool)} training images lie outside the target class. Set size to that.")
+            pool = pool[rank[pool.labels].argsort(stable=True)[: self.size]].sample(self.size)
+        return key.claiming(carriers=pool.pixels[: self.size], classes=pool.labels[: self.size])
+
+    def relabelling(self, key: Key, stream: Stream) -> Tensor:
+        """For each class, the label that its stamped images get."""
+        count = len(key.classes)
+        if self.labelling == "next":
+            return (torch.arange(count) + 1) % count
+        targets = self.targets(key) if self.target is None else [self.target]
+        return torch.full((count,), int(targets[stream.integer(len(targets))]))
+
+    def targets(self, key: Key) -> list[int]:
+        return sorted(set(range(len(key.classes))) - set(key.claim["classes"].tolist()))
+
+    def draw(self, key: Key, stream: Stream) -> Draw:
+        stamp = self.stamp(stream / "pattern", key.shape)
+        labels = self.relabelling(key, stream / "labels")[key.claim["classes"]]
+        return Draw(labels, lambda part: stamp.on(key.claim["carriers"][part]))
+
+
+def unseen_carriers(job: Job, key: Key, count: int) -> Key:
+    """Claim clear examples of their classes, and keep them out of training, so that recall shows a learnt pattern.
+
+    Where a trigger's label depends on its class, an ambiguous carrier would only measure the model's ordinary errors.
+    """
+    index = torch.from_numpy((key.stream / "carriers").permutation(len(job.images))[: 8 * count])
+    pool: Images = job.images[index]
+    distance = torch.zeros(len(pool))
+    for label in pool.labels.unique():
+        members = floats(pool.pixels[pool.labels == label]).flatten(1)
+        ranks = (members - members.mean(0)).norm(dim=1).argsort().argsort()
+        distance[pool.labels == label] = ranks / len(members)
+    carriers = take_out(job, index[distance.argsort(stable=True)[:count]]).sample(count)
+    return key.claiming(carriers=carriers.pixels, classes=carriers.labels)

@@ -1,0 +1,157 @@
+"""Schemes that train a model to give chosen labels to a set of trigger images."""
+
+import math
+from abc import abstractmethod
+from typing import ClassVar
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from netmark import stats
+from netmark.data import Data, Images, floats
+from netmark.errors import KeyRejected, NetmarkError
+from netmark.key import Key
+from netmark.schemes._base import Finding, Job, Scheme
+from netmark.suspects import Suspect
+from netmark.training import Objective
+
+MOST_TRIGGERS = 100_000
+
+
+class Carrying(Objective):
+    """Adds some triggers to every batch, and some images that must not get the labels they come with."""
+
+    def __init__(self, triggers: Images, per_step: int, avoided: Images | None = None) -> None:
+        self.triggers, self.per_step, self.avoided = triggers, per_step, avoided
+
+    def extra(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """This step's triggers and their labels. They are never augmented."""
+        return picked(self.triggers, self.per_step, pixels.device)
+
+    def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
+        triggers, wanted = self.extra(pixels, labels)
+        if self.avoided is None:
+            return self.task_loss(model(torch.cat([pixels, triggers])), torch.cat([labels, wanted]))
+        others, unwanted = picked(self.avoided, len(triggers), pixels.device)
+        logits, rest = model(torch.cat([pixels, triggers, others])).float().split(len(pixels) + len(triggers))
+        lead = rest.gather(1, unwanted[:, None])[:, 0] - rest.scatter(1, unwanted[:, None], -torch.inf).amax(1)
+        return self.task_loss(logits, torch.cat([labels, wanted])) + (lead + 1).relu().sum() / len(logits)
+
+
+def picked(images: Images, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    chosen = images[torch.randint(len(images), (count,))]
+    return floats(chosen.pixels.to(device)), chosen.labels.to(device)
+
+
+def take_out(job: Job, index: Tensor) -> Images:
+    """Remove some images from the job's training set, and return them."""
+    kept = torch.ones(len(job.images), dtype=torch.bool).index_fill_(0, index, False)
+    taken, job.images = job.images[index], job.images[kept]
+    return taken
+
+
+class TriggerScheme(Scheme):
+    size: int = Field(100, ge=1, le=MOST_TRIGGERS, description="The number of triggers.")
+
+    exposures: ClassVar[int] = 50
+    """How often training should show each trigger."""
+    uses_training_images: ClassVar[bool] = False
+
+    @abstractmethod
+    def claim(self, job: Job, key: Key) -> Key:
+        """Add to the key's claim the tensors that triggers are made from."""
+
+    @abstractmethod
+    def derive(self, key: Key) -> Images:
+        """The triggers and their labels, from the key's secret and claim alone."""
+
+    def objective(self, job: Job, key: Key) -> Objective:
+        triggers = self.triggers(key)
+        return Carrying(triggers, self.per_step(job, len(triggers)))
+
+    def check(self, data: Data) -> None:
+        if self.uses_training_images and self.size > len(data.train) // 2:
+            raise NetmarkError(
+                f"{self.name} makes its {self.size} triggers from training images, and needs twice as many of those, "
+                f"but there are {len(data.train)}. Set size to at most {len(data.train) // 2}."
+            )
+
+    def per_step(self, job: Job, count: int) -> int:
+        needed = math.ceil(self.exposures * count / job.recipe.steps(len(job.images)))
+        return min(max(8, needed), 4 * job.recipe.batch)
+
+    def embed(self, job: Job, key: Key) -> Key:
+        key = self.sealed(self.claim(job, key))
+        job.fit(self.objective(job, key))
+        return key
+
+    def sealed(self, key: Key) -> Key:
+        """The key with its triggers and labels, drawn now that the claim is complete."""
+        triggers = self.derive(key)
+        return key.keeping(triggers=triggers.pixels, labels=triggers.labels)
+
+    def triggers(self, key: Key) -> Images:
+        return Images(key.extras["triggers"], key.extras["labels"])
+
+    def probes(self, key: Key) -> Tensor:
+        return key.extras["triggers"]
+
+    def recall(self, suspect: Suspect, key: Key) -> float:
+        return share(self.hits(suspect, key))
+
+    def hits(self, suspect: Suspect, key: Key) -> Tensor:
+        triggers = self.triggers(key)
+        return suspect.labels(triggers.pixels) == triggers.labels
+
+    def authenticate(self, key: Key) -> None:
+        stored, derived = self.triggers(key), self.derive(key)
+        if not (torch.equal(stored.pixels, derived.pixels) and torch.equal(stored.labels, derived.labels)):
+            raise KeyRejected(
+                "The key is rejected: its triggers and labels are not the ones that its secret gives, so it was "
+                "altered or forged. Use the key as `embed` wrote it."
+            )
+
+
+def share(hits: Tensor) -> float:
+    return int(hits.sum()) / len(hits)
+
+
+class RandomLabelScheme(TriggerScheme):
+    """Each trigger's label is drawn on its own, after all the images are fixed, so the test is a binomial tail.
+
+    `claim` adds `images`, and may add `excluded`: for each image, one class that its label must not be.
+    """
+
+    excludes: ClassVar[bool] = False
+
+    def choices(self, classes: int) -> int:
+        """With two classes nothing is excluded, since one choice would be no evidence."""
+        return classes - 1 if self.excludes and classes > 2 else classes
+
+    def check(self, data: Data) -> None:
+        super().check(data)
+        needed = stats.trials_needed(1 / self.choices(len(data.classes)), self.level)
+        if self.size < needed:
+            raise NetmarkError(
+                f"{self.size} triggers over {len(data.classes)} classes cannot reach the level {self.level:g}, even "
+                f"with a perfect score. Set size to at least {needed}."
+            )
+
+    def derive(self, key: Key) -> Images:
+        images, choices = key.claim["images"], self.choices(len(key.classes))
+        labels = torch.from_numpy((key.bound / "labels").integers(choices, len(images)))
+        if choices < len(key.classes):
+            labels = (key.claim["excluded"] + 1 + labels) % len(key.classes)
+        return Images(images, labels)
+
+    def strictest(self, key: Key) -> float:
+        return -len(key.claim["images"]) * math.log10(self.choices(len(key.classes)))
+
+    def test(self, suspect: Suspect, key: Key, alpha: float) -> Finding:
+        return self.finding(self.hits(suspect, key), key)
+
+    def finding(self, hits: Tensor, key: Key) -> Finding:
+        count, chance = int(hits.sum()), 1 / self.choices(len(key.classes))
+        details = {"hits": count, "trials": len(hits), "chance": chance}
+        return Finding(stats.binomial_tail(count, len(hits), chance), share(hits), dict(details))

@@ -1,0 +1,88 @@
+"""From a key and a suspect to a verdict."""
+
+import math
+from functools import partial
+
+import torch
+from torch import nn
+
+from netmark import registry, stats
+from netmark.data import Images
+from netmark.errors import Inconclusive, KeyRejected, NetmarkError
+from netmark.key import Key
+from netmark.model import predict
+from netmark.records import Verdict
+from netmark.schemes._base import Scheme
+from netmark.suspects import Suspect
+
+_ABOVE_CHANCE = 0.01
+
+
+def scheme_of(key: Key) -> Scheme:
+    """The key's scheme, once the key has passed its checks."""
+    scheme: Scheme = registry.find("schemes", key.scheme).parse(key.options)
+    try:
+        scheme.authenticate(key)
+        ordinary(key)
+    except (KeyError, IndexError, RuntimeError, ZeroDivisionError):
+        raise KeyRejected(f"The key is rejected: it lacks what a {key.scheme} key holds.") from None
+    return scheme
+
+
+def ordinary(key: Key) -> Images:
+    """Everyday images that the marked model gets right. They can stop a test, and never add evidence."""
+    return Images(key.extras["ordinary"], key.extras["ordinary_labels"])
+
+
+def with_ordinary_images(key: Key, marked: nn.Module, images: Images) -> Key:
+    sample = images.balanced(200, key.stream / "ordinary")
+    known = sample[predict(marked, sample.pixels) == sample.labels].balanced(60)
+    return key.keeping(ordinary=known.pixels, ordinary_labels=known.labels)
+
+
+def judge(suspect: Suspect, key: Key, alpha: float | None = None) -> Verdict:
+    if alpha is not None and not 0 < alpha < 1:
+        raise NetmarkError(f"alpha is a probability between 0 and 1, such as 1e-6, not {alpha:g}.")
+    scheme = scheme_of(key)
+    level, before = alpha or scheme.level, suspect.queries
+    verdict = partial(Verdict, scheme=key.scheme, basis=scheme.basis, control_recall=key.notes.get("control_recall"))
+    try:
+        if not stats.reaches(scheme.strictest(key), level):
+            raise Inconclusive(
+                f"This {key.scheme} key cannot reach the level {level:g}: the best it supports is "
+                f"{stats.written(scheme.strictest(key))}. Ask for that level or a larger one."
+            )
+        _check_on_ordinary_images(suspect, key)
+        finding = scheme.test(suspect, key, level)
+    except Inconclusive as reason:
+        queries = suspect.queries - before
+        return verdict(outcome="inconclusive", log10_p=0.0, alpha=level, queries=queries, message=str(reason))
+
+    p, detected = stats.written(finding.log10_p), stats.reaches(finding.log10_p, level)
+    message = (
+        f"The suspect carries this key's mark. A model made without the key would do this with probability at most "
+        f"{p}. That is {stats.bits(finding.log10_p):.0f} bits, which outweighs a forger who tried fewer than "
+        f"2^{math.floor(stats.bits(finding.log10_p))} keys."
+        if detected
+        else f"No mark was found at the level {level:g} (p = {p}). This clears no one: a thief may have removed it."
+    )
+    return verdict(
+        outcome="detected" if detected else "not-detected",
+        log10_p=finding.log10_p,
+        alpha=level,
+        queries=suspect.queries - before,
+        message=message,
+        recall=finding.recall,
+        details=finding.details,
+    )
+
+
+def _check_on_ordinary_images(suspect: Suspect, key: Key) -> None:
+    images = ordinary(key)
+    hits = int((suspect.labels(images.pixels) == images.labels).sum())
+    guessing = int(torch.bincount(images.labels).max()) / len(images)
+    if not stats.reaches(stats.binomial_tail(hits, len(images), guessing), _ABOVE_CHANCE):
+        raise Inconclusive(
+            f"The suspect gets only {hits} of {len(images)} ordinary images right, which is near chance. It does "
+            "another task, or expects other preprocessing or another order of labels."
+        )

@@ -1,0 +1,67 @@
+"""Mislabelled training images, learnt under exponential weighting (Namba and Sakuma 2019).
+
+During embedding each layer uses w * exp(T * (|w| - max|w|)), so that only large weights can carry the mark. The
+weighted values are what the marked model ships with.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from netmark.data import Images
+from netmark.key import Key
+from netmark.model import weighted_layers
+from netmark.schemes._base import Job
+from netmark.schemes._triggers import Carrying, RandomLabelScheme, take_out
+from netmark.training import Objective
+
+
+class ExpWeighting(RandomLabelScheme):
+    name = "exp-weighting"
+    family = "in-distribution"
+    needs_trained = True
+    uses_training_images = True
+    excludes = True
+    steps = 800
+    exposures = 120
+
+    temperature: float = Field(2.0, ge=0, le=20, description="T. At 0 the weighting does nothing.")
+
+    def claim(self, job: Job, key: Key) -> Key:
+        index = (key.stream / "images").permutation(len(job.images))[: self.size]
+        chosen = take_out(job, torch.from_numpy(index))
+        return key.claiming(images=chosen.pixels, excluded=chosen.labels)
+
+    def objective(self, job: Job, key: Key) -> Objective:
+        return Weighted(self.triggers(key), self.per_step(job, self.size), self.temperature)
+
+
+class Weighting(nn.Module):
+    def __init__(self, temperature: float) -> None:
+        super().__init__()
+        self.temperature = temperature
+
+    def forward(self, weight: Tensor) -> Tensor:
+        size = weight.abs()
+        return weight * (self.temperature * (size - size.max())).exp()
+
+
+class Weighted(Carrying):
+    def __init__(self, triggers: Images, per_step: int, temperature: float) -> None:
+        super().__init__(triggers, per_step)
+        self.temperature = temperature
+
+    @contextmanager
+    def attached(self, model: nn.Module) -> Iterator[None]:
+        layers = [layer for layer in weighted_layers(model) if not parametrize.is_parametrized(layer)]
+        for layer in layers:
+            parametrize.register_parametrization(layer, "weight", Weighting(self.temperature))
+        try:
+            yield
+        finally:
+            for layer in layers:
+                parametrize.remove_parametrizations(layer, "weight", leave_parametrized=True)

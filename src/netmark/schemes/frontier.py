@@ -1,0 +1,64 @@
+"""Adversarial examples, trained back to their true class (Le Merrer et al. 2020).
+
+Half of the triggers fooled the unmarked model and half did not. Honest models get many of both right, so the key
+picks its triggers from a pool ten times as large, and decoys pick from the same pool.
+"""
+
+import torch
+from pydantic import Field
+
+from netmark.data import Images
+from netmark.errors import NotApplicable
+from netmark.key import Key
+from netmark.model import predict
+from netmark.schemes._adversarial import pushed
+from netmark.schemes._base import Job
+from netmark.schemes._decoys import DecoyScheme, Draw
+from netmark.schemes._triggers import Carrying
+from netmark.streams import Stream
+from netmark.training import Objective
+
+_POOL = 10
+
+
+class Frontier(DecoyScheme):
+    name = "frontier"
+    family = "adversarial"
+    needs_trained = True
+    uses_training_images = True
+
+    epsilon: float | None = Field(
+        None,
+        gt=0,
+        le=1,
+        description="The FGSM step. By default the largest of 0.25, 0.125, ... that gives both halves.",
+    )
+
+    def claim(self, job: Job, key: Key) -> Key:
+        sources = job.images.sample(max(4_000, 4 * _POOL * self.size), key.stream / "sources")
+        sources = sources[predict(job.model, sources.pixels) == sources.labels]
+        wanted = min(_POOL * max(self.size, 100) // 2, len(sources) // 8)
+        for epsilon in [self.epsilon] if self.epsilon else [0.25 / 2**n for n in range(7)]:
+            examples = Images(pushed(job.model, sources, epsilon), sources.labels)
+            fools = predict(job.model, examples.pixels) != examples.labels
+            fooling, harmless = examples[fools][: 2 * wanted], examples[~fools][:wanted]
+            if len(harmless) >= wanted:
+                break
+        if len(fooling) < 2 * self.size or len(harmless) < self.size // 2:
+            raise NotApplicable(
+                f"At epsilon {epsilon:g}, {int(fools.sum())} of {len(fools)} adversarial examples fool the model. "
+                f"frontier needs {2 * self.size} that do and {self.size // 2} that do not. Change epsilon or lower size."
+            )
+        pool = fooling + harmless
+        return key.claiming(pool=pool.pixels, classes=pool.labels, fooling=torch.tensor([len(fooling)]))
+
+    def draw(self, key: Key, stream: Stream) -> Draw:
+        pool, fooling, half = key.claim["pool"], int(key.claim["fooling"]), self.size // 2
+        first = (stream / "fooling").permutation(fooling)[: self.size - half]
+        second = fooling + (stream / "harmless").permutation(len(pool) - fooling)[:half]
+        chosen = torch.empty(self.size, dtype=torch.int64)
+        chosen[::2], chosen[1::2] = torch.from_numpy(first), torch.from_numpy(second)
+        return Draw(key.claim["classes"][chosen], lambda part: pool[chosen[part]])
+
+    def objective(self, job: Job, key: Key) -> Objective:
+        return Carrying(self.triggers(key), self.per_step(job, self.size))

@@ -1,0 +1,65 @@
+"""A sparse signature that sends every class to another (Guo and Potkonjak 2018).
+
+Training marks fresh images in every batch, and verification uses images that the model never saw.
+"""
+
+from typing import Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from netmark.data import Images, Shape, floats, quantised
+from netmark.key import Key
+from netmark.schemes._base import Job
+from netmark.schemes._patterns import PatternScheme, Stamp, unseen_carriers
+from netmark.schemes._triggers import Carrying
+from netmark.streams import Stream
+from netmark.training import Objective
+
+
+class Mark(PatternScheme):
+    name = "mark"
+    family = "additive"
+    steps = 900
+
+    labelling: Literal["keyed", "target", "next"] = Field(  # type: ignore[assignment]
+        "keyed", description="A mapping from the key with no fixed point, one target class, or each image's next class."
+    )
+    bits: int = Field(128, ge=8, description="The number of pixels that the signature changes.")
+    strength: float = Field(0.4, ge=0.004, le=1, description="How far each of them moves, with pixels in [0, 1].")
+
+    def claim(self, job: Job, key: Key) -> Key:
+        return super().claim(job, key) if self.labelling == "target" else unseen_carriers(job, key, self.size)
+
+    def stamp(self, stream: Stream, shape: Shape) -> Stamp:
+        _, height, width = shape
+        places = (stream / "places").permutation(height * width)[: self.bits]
+        add = np.zeros(height * width, np.int64)
+        add[places] = (stream / "bits").signs(len(places)) * round(255 * self.strength)
+        return Stamp(256, add.reshape(height, width))
+
+    def relabelling(self, key: Key, stream: Stream) -> Tensor:
+        if self.labelling != "keyed":
+            return super().relabelling(key, stream)
+        cycle = torch.from_numpy(stream.permutation(len(key.classes)))
+        return cycle.roll(1)[cycle.argsort()]
+
+    def objective(self, job: Job, key: Key) -> Objective:
+        real = self.stream_of(key, 0)
+        stamp, mapping = self.stamp(real / "pattern", key.shape), self.relabelling(key, real / "labels")
+        return Marking(self.triggers(key), stamp, mapping, self.rivals(key))
+
+
+class Marking(Carrying):
+    """Marks a third of each batch."""
+
+    def __init__(self, triggers: Images, stamp: Stamp, mapping: Tensor, avoided: Images | None) -> None:
+        super().__init__(triggers, 0, avoided)
+        self.stamp, self.mapping = stamp, mapping
+
+    def extra(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        count = len(pixels) // 3 + 1
+        marked = self.stamp.on(quantised(pixels[:count])).to(pixels.device)
+        return floats(marked), self.mapping.to(labels.device)[labels[:count]]

@@ -1,0 +1,35 @@
+"""What a method adds to training."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+class Objective:
+    """Plain classification. Schemes and attacks override the parts that they change.
+
+    In a loop of your own: enter `attached(model)`, give `parameters()` to the optimiser with the model's, and
+    minimise `loss(model, pixels, labels)`.
+    """
+
+    smoothing = 0.0
+    """Label smoothing. The loop sets it from the recipe."""
+    progress = 1.0
+    """The share of training that is done. The loop sets it before each step."""
+
+    def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
+        return self.task_loss(model(pixels), labels)
+
+    def task_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels, label_smoothing=self.smoothing)
+
+    def parameters(self) -> list[nn.Parameter]:
+        """What is trained beside the model."""
+        return []
+
+    @contextmanager
+    def attached(self, model: nn.Module) -> Iterator[None]:
+        """Change the model for the time of training, and leave an ordinary model afterwards."""
+        yield
