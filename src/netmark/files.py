@@ -42,9 +42,7 @@ def check_apart(out: PathLike, **others: object) -> None:
     target = Path(out).expanduser().resolve()
     for name, other in others.items():
         if isinstance(other, str | os.PathLike) and Path(other).expanduser().resolve().is_relative_to(target):
-            raise NetmarkError(
-                f"{out} is given both as the output and for the {name}, which would be lost. Change one."
-            )
+            raise NetmarkError(f"{out} is both the output and the {name}, which would be lost. Change one.")
 
 
 def write(path: PathLike, content: bytes, *, secret: bool = False) -> None:

@@ -58,7 +58,7 @@ class QueryFilter(Guard):
         return F.adaptive_avg_pool2d(pixels, (min(32, pixels.shape[2]), min(32, pixels.shape[3]))).flatten(1)
 
     def learn(self, seen: Tensor, labels: Tensor) -> None:
-        """Fit the autoencoders to flattened images. Their best weights are principal components, so nothing iterates."""
+        """Fit the autoencoders to flattened images. Their best weights are the principal components."""
         for label, (centre, basis) in enumerate(zip(self.centres, self.bases, strict=True)):
             members = seen[labels == label]
             components = torch.pca_lowrank(members, min(basis.shape[1], *members.shape), niter=4)[2]

@@ -12,9 +12,6 @@ from netmark.training import Objective
 class Reshaper(nn.Module):
     """Moves an image as little as it can, in squared error. For triggers from outside the task."""
 
-    pull = 0.02
-    """Lambda: the weight of the classification loss in Equation 1."""
-
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.unet = Placed(shape, shape[0])
@@ -31,7 +28,6 @@ class Reshaper(nn.Module):
 class Stamper(Reshaper):
     """Equations 2 and 3: one U-Net draws a content near a random one, and another a small mask."""
 
-    pull = 0.05
     content: Tensor
 
     def __init__(self, shape: Shape) -> None:
@@ -40,15 +36,14 @@ class Stamper(Reshaper):
         self.register_buffer("content", torch.rand(1, *shape))
 
     def guess(self, sources: Tensor) -> tuple[Tensor, Tensor]:
-        change, mask = self.unet(self.content), (4 * self.masker(self.content) - 2).sigmoid()
+        change, mask = self.unet(self.content), (2 * self.masker(self.content) - 1).sigmoid()
         triggers = torch.lerp(sources, (self.content + change).clamp(0, 1), mask)
-        return triggers, 0.1 * change.square().mean() + mask.mean()
+        return triggers, 0.02 * change.square().mean() + mask.mean()
 
 
 class Adder(Reshaper):
     """Equation 4: one additive pattern, kept near noise of the scheme's kind."""
 
-    pull = 0.05
     noise: Tensor
 
     def __init__(self, shape: Shape) -> None:
@@ -84,15 +79,18 @@ class Placed(nn.Module):
 
 
 class Inversion(Objective):
-    """Equation 1."""
+    """Equation 1. The paper gives no lambda, so it adapts: down while 90% of guesses work, and up while fewer do."""
 
     def __init__(self, victim: nn.Module) -> None:
         self.victim = victim
+        self.pull: Tensor | float = 0.3
 
     def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
         assert isinstance(model, Reshaper)
         triggers, unlikeness = model.guess(pixels)
-        return unlikeness + model.pull * F.cross_entropy(self.victim(triggers), labels)
+        logits = self.victim(triggers)
+        self.pull = self.pull * torch.where((logits.argmax(1) == labels).float().mean() < 0.9, 1.05, 0.9)
+        return unlikeness + self.pull * F.cross_entropy(logits, labels)
 
 
 GUESSERS: dict[str, type[Reshaper]] = {"content": Stamper, "additive": Adder, "in-distribution": Disguiser}

@@ -18,7 +18,7 @@ from netmark.schemes._adversarial import pushed
 from netmark.schemes._base import Family
 from netmark.training import Recipe, fit
 
-_RECIPE = Recipe(optimiser="adam", rate=0.01, batch=32).lasting(60)
+_RECIPE = Recipe(optimiser="adam", rate=0.01, batch=32).lasting(100)
 _GUESSES = 3000
 
 

@@ -17,17 +17,16 @@ from torch import Tensor
 from netmark import stats
 from netmark.data import Images
 from netmark.key import Key
-from netmark.schemes._base import Finding, Job
-from netmark.schemes._triggers import Carrying, TriggerScheme
+from netmark.schemes._base import Finding
+from netmark.schemes._triggers import TriggerScheme
 from netmark.streams import Stream
 from netmark.suspects import Suspect
-from netmark.training import Objective
 
 FIELDS = 20, 100, 1_000
 """Keys in each race, the real one included. A suspect leaves at the first race that the real key does not win."""
 
 _RACE_LENGTH = 100  # triggers of each key
-_VALUES = 30_000_000  # pixel values that one list of drawn images may hold
+MOST_VALUES = 30_000_000  # pixel values that one list of drawn images may hold
 
 
 class Draw(NamedTuple):
@@ -59,28 +58,9 @@ class DecoyScheme(TriggerScheme):
     def strictest(self, key: Key) -> float:
         return -math.log10(FIELDS[-1])
 
-    def objective(self, job: Job, key: Key) -> Objective:
-        return Carrying(self.triggers(key), self.per_step(job, self.size), self.rivals(key))
-
-    def rivals(self, key: Key) -> Images | None:
-        """Decoy triggers that share the real key's labels.
-
-        The model learns not to answer them. A model that fires on every look-alike could not be told from one that
-        does so by accident.
-        """
-        labels = key.extras["labels"]
-        numbers = [number for number in range(1, FIELDS[-1]) if torch.equal(self.entrant(key, number).labels, labels)]
-        if not numbers:
-            return None
-        each = min(len(labels), max(1, min(8_000, _VALUES // math.prod(key.shape)) // len(numbers)))
-        starts = torch.randint(len(labels) - each + 1, (len(numbers),)).tolist()
-        parts = [slice(start, start + each) for start in starts]
-        pixels = [self.entrant(key, number).render(part) for number, part in zip(numbers, parts, strict=True)]
-        return Images(torch.cat(pixels), torch.cat([labels[part] for part in parts]))
-
     def test(self, suspect: Suspect, key: Key, alpha: float) -> Finding:
         recall = self.recall(suspect, key)
-        entrant = lru_cache(_VALUES // math.prod(key.shape))(lambda number: self.entrant(key, number))
+        entrant = lru_cache(MOST_VALUES // math.prod(key.shape))(lambda number: self.entrant(key, number))
         won = 1
         for field in FIELDS:
             if race(suspect, entrant, field, key.bound / "order" / field, math.prod(key.shape)) != [0]:
@@ -106,7 +86,7 @@ def race(suspect: Suspect, entrant: Callable[[int], Draw], field: int, stream: S
         if not running.any():
             return sorted(order[(asked == length) & (misses == best)].tolist())
         least = misses[running].min()
-        places = np.flatnonzero(running & (misses <= least + least // 2))[: max(1, _VALUES // values // 16)]
+        places = np.flatnonzero(running & (misses <= least + least // 2))[: max(1, MOST_VALUES // values // 16)]
         parts = [slice(start, min(length, start + 1 + start // 2)) for start in asked[places].tolist()]
         draws = [entrant(number) for number in order[places].tolist()]
         answers = suspect.labels(torch.cat([draw.render(part) for draw, part in zip(draws, parts, strict=True)]))

@@ -1,5 +1,6 @@
 """Schemes whose triggers are carrier images under one secret pattern."""
 
+import math
 from abc import abstractmethod
 from typing import Literal, NamedTuple
 
@@ -13,9 +14,10 @@ from netmark.data import Data, Images, Shape, floats
 from netmark.errors import NetmarkError
 from netmark.key import Key
 from netmark.schemes._base import Job
-from netmark.schemes._decoys import DecoyScheme, Draw
-from netmark.schemes._triggers import take_out
+from netmark.schemes._decoys import FIELDS, MOST_VALUES, DecoyScheme, Draw
+from netmark.schemes._triggers import Carrying, take_out
 from netmark.streams import Stream
+from netmark.training import Objective
 
 
 class Stamp(NamedTuple):
@@ -74,6 +76,24 @@ class PatternScheme(DecoyScheme):
         stamp = self.stamp(stream / "pattern", key.shape)
         labels = self.relabelling(key, stream / "labels")[key.claim["classes"]]
         return Draw(labels, lambda part: stamp.on(key.claim["carriers"][part]))
+
+    def objective(self, job: Job, key: Key) -> Objective:
+        return Carrying(self.triggers(key), self.per_step(job, self.size), self.look_alikes(key))
+
+    def look_alikes(self, key: Key) -> Images:
+        """Decoys' triggers, under their carriers' own classes: those that share the real labels, and some others.
+
+        The model learns to ignore them. One that fires on every look-alike could not be told from an honest model
+        that does so by accident.
+        """
+        labels, classes = key.extras["labels"], key.claim["classes"]
+        numbers = [n for n in range(1, FIELDS[-1]) if n < 100 or torch.equal(self.entrant(key, n).labels, labels)]
+        each = min(len(labels), max(1, min(8_000, MOST_VALUES // math.prod(key.shape)) // len(numbers)))
+        parts = [
+            slice(start, start + each) for start in torch.randint(len(labels) - each + 1, (len(numbers),)).tolist()
+        ]
+        pixels = [self.entrant(key, number).render(part) for number, part in zip(numbers, parts, strict=True)]
+        return Images(torch.cat(pixels), torch.cat([classes[part] for part in parts]))
 
 
 def unseen_carriers(job: Job, key: Key, count: int) -> Key:

@@ -20,23 +20,21 @@ MOST_TRIGGERS = 100_000
 
 
 class Carrying(Objective):
-    """Adds some triggers to every batch, and some images that must not get the labels they come with."""
+    """Adds some triggers to every batch, and as many of the `look_alikes`, which must not act as triggers."""
 
-    def __init__(self, triggers: Images, per_step: int, avoided: Images | None = None) -> None:
-        self.triggers, self.per_step, self.avoided = triggers, per_step, avoided
+    def __init__(self, triggers: Images, per_step: int, look_alikes: Images | None = None) -> None:
+        self.triggers, self.per_step, self.look_alikes = triggers, per_step, look_alikes
 
     def extra(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """This step's triggers and their labels. They are never augmented."""
         return picked(self.triggers, self.per_step, pixels.device)
 
     def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
-        triggers, wanted = self.extra(pixels, labels)
-        if self.avoided is None:
-            return self.task_loss(model(torch.cat([pixels, triggers])), torch.cat([labels, wanted]))
-        others, unwanted = picked(self.avoided, len(triggers), pixels.device)
-        logits, rest = model(torch.cat([pixels, triggers, others])).float().split(len(pixels) + len(triggers))
-        lead = rest.gather(1, unwanted[:, None])[:, 0] - rest.scatter(1, unwanted[:, None], -torch.inf).amax(1)
-        return self.task_loss(logits, torch.cat([labels, wanted])) + (lead + 1).relu().sum() / len(logits)
+        parts = [(pixels, labels), self.extra(pixels, labels)]
+        if self.look_alikes:
+            parts.append(picked(self.look_alikes, self.per_step, pixels.device))
+        all_pixels, all_labels = map(torch.cat, zip(*parts, strict=True))
+        return self.task_loss(model(all_pixels), all_labels)
 
 
 def picked(images: Images, count: int, device: torch.device) -> tuple[Tensor, Tensor]:

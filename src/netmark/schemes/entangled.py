@@ -36,7 +36,7 @@ class Entangled(Unrelated):
         triggers = self.triggers(key)
         targets = job.images[job.images.labels == triggers.labels[0]]
         layers = layers_in_order(job.model, triggers.pixels)[-3:]
-        objective = Entangling(triggers, targets, self.rivals(key), [*layers], self.kappa)
+        objective = Entangling(triggers, targets, self.look_alikes(key), [*layers], self.kappa)
         objective.triggers = triggers + objective.tuned(job.model)
         return objective
 
@@ -54,9 +54,9 @@ def snnl(features: Tensor, inverse_temperature: Tensor | float) -> Tensor:
 
 class Entangling(Carrying):
     def __init__(
-        self, triggers: Images, targets: Images, avoided: Images | None, layers: list[nn.Module], kappa: float
+        self, triggers: Images, targets: Images, look_alikes: Images, layers: list[nn.Module], kappa: float
     ) -> None:
-        super().__init__(triggers, _GROUP, avoided)
+        super().__init__(triggers, _GROUP, look_alikes)
         self.targets, self.layers, self.kappa = targets, layers, kappa
         self.temperatures = torch.ones(len(layers), device=device_of(layers[0]))
 

@@ -14,9 +14,7 @@ from netmark.model import predict
 from netmark.schemes._adversarial import pushed
 from netmark.schemes._base import Job
 from netmark.schemes._decoys import DecoyScheme, Draw
-from netmark.schemes._triggers import Carrying
 from netmark.streams import Stream
-from netmark.training import Objective
 
 _POOL = 10
 
@@ -47,7 +45,7 @@ class Frontier(DecoyScheme):
         if len(fooling) < 2 * self.size or len(harmless) < self.size // 2:
             raise NotApplicable(
                 f"At epsilon {epsilon:g}, {int(fools.sum())} of {len(fools)} adversarial examples fool the model. "
-                f"frontier needs {2 * self.size} that do and {self.size // 2} that do not. Change epsilon or lower size."
+                f"frontier needs {2 * self.size} that do and {self.size // 2} that do not. Change epsilon or size."
             )
         pool = fooling + harmless
         return key.claiming(pool=pool.pixels, classes=pool.labels, fooling=torch.tensor([len(fooling)]))
@@ -59,6 +57,3 @@ class Frontier(DecoyScheme):
         chosen = torch.empty(self.size, dtype=torch.int64)
         chosen[::2], chosen[1::2] = torch.from_numpy(first), torch.from_numpy(second)
         return Draw(key.claim["classes"][chosen], lambda part: pool[chosen[part]])
-
-    def objective(self, job: Job, key: Key) -> Objective:
-        return Carrying(self.triggers(key), self.per_step(job, self.size))

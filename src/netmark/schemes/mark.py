@@ -49,14 +49,14 @@ class Mark(PatternScheme):
     def objective(self, job: Job, key: Key) -> Objective:
         real = self.stream_of(key, 0)
         stamp, mapping = self.stamp(real / "pattern", key.shape), self.relabelling(key, real / "labels")
-        return Marking(self.triggers(key), stamp, mapping, self.rivals(key))
+        return Marking(self.triggers(key), stamp, mapping, self.look_alikes(key))
 
 
 class Marking(Carrying):
     """Marks a third of each batch."""
 
-    def __init__(self, triggers: Images, stamp: Stamp, mapping: Tensor, avoided: Images | None) -> None:
-        super().__init__(triggers, 0, avoided)
+    def __init__(self, triggers: Images, stamp: Stamp, mapping: Tensor, look_alikes: Images) -> None:
+        super().__init__(triggers, 16, look_alikes)
         self.stamp, self.mapping = stamp, mapping
 
     def extra(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

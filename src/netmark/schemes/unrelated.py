@@ -26,7 +26,7 @@ class Unrelated(PatternScheme):
     blend: float = Field(0.5, ge=0.05, le=1, description="The secret picture's share of each trigger.")
 
     def claim(self, job: Job, key: Key) -> Key:
-        # These images have no class of their own, so labelling=next deals them out to all classes in turn.
+        # These images have no class of their own, so they are dealt out to all classes in turn.
         classes = torch.arange(self.size) % len(key.classes)
         return key.claiming(carriers=own_or_generated(self.images, self.size, key), classes=classes)
 
