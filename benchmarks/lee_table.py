@@ -92,7 +92,9 @@ def main() -> None:
             n: AttackRecord.model_validate(cached(args.out / scheme / f"{line.attack}.json", partial(compute, line)))
             for n, line in columns
         }
-        rows.append([scheme, f"{100 * key.notes['accuracy']:.2f}", *(ours(r, PAPER[scheme][n]) for n, r in records.items())])
+        rows.append(
+            [scheme, f"{100 * key.notes['accuracy']:.2f}", *(ours(r, PAPER[scheme][n]) for n, r in records.items())]
+        )
         results = [r.result.control for r in records.values() if r.result and r.result.control]
         detected = sum(p.control.verdict.outcome == "detected" for r in records.values() for p in r.curve if p.control)
         recalls = [key.notes["control_recall"], *(score.verdict.recall for score in results)]

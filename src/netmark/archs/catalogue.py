@@ -5,7 +5,7 @@ from typing import Any
 
 Settings = dict[str, Any]
 
-LENET: Settings = {"rate": 1e-2, "epochs": 1.5, "min_steps": 300, "smoothing": 0.1}
+LENET: Settings = {"rate": 0.014, "epochs": 1.5, "batch": 256, "min_steps": 300, "smoothing": 0.1}
 DEEP: Settings = {"rate": 8e-3, "epochs": 10, "min_steps": 300, "smoothing": 0.1, "shift": 2, "flip": True}
 OTHER: Settings = DEEP | {"rate": 2e-3}
 """For architectures that netmark knows nothing about."""

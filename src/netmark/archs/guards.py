@@ -55,7 +55,7 @@ class QueryFilter(Guard):
 
     @staticmethod
     def flattened(pixels: Tensor) -> Tensor:
-        return F.adaptive_avg_pool2d(pixels, (min(32, pixels.shape[2]), min(32, pixels.shape[3]))).flatten(1)
+        return (F.adaptive_avg_pool2d(pixels, 32) if pixels[0, 0].numel() > 32 * 32 else pixels).flatten(1)
 
     def learn(self, seen: Tensor, labels: Tensor) -> None:
         """Fit the autoencoders to flattened images. Their best weights are the principal components."""

@@ -25,7 +25,7 @@ class Steal(Attack):
     queries: int | None = Field(None, ge=1, description="Her query budget. By default, every auxiliary image.")
     arch: str | None = Field(None, description="Her architecture. By default the marked model's.")
     epochs: float | None = Field(
-        None, gt=0, description="By default her architecture's recipe, for 1,500 steps or more."
+        None, gt=0, description="By default her architecture's recipe, but up to 20 on few images."
     )
     own: bool = Field(True, description="Add her share of the test set. Without it she has only the answers.")
 
@@ -40,7 +40,7 @@ class Steal(Attack):
             model = create(self.arch, thief.data) if self.arch else reinitialised(thief.model)
             images = self.images(thief)
             recipe = recipe_for(model, thief.data).but(smoothing=0)
-            at_least = min(1500, 20 * recipe.steps_per_epoch(len(images)))
+            at_least = min(200_000 // recipe.batch, 20 * recipe.steps_per_epoch(len(images)))
             recipe = recipe.but(epochs=self.epochs, min_steps=0) if self.epochs else recipe.but(min_steps=at_least)
             return fit(model.to(device_of(thief.model)), images, recipe, title="Stealing")
 

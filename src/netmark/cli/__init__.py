@@ -1,9 +1,16 @@
 """The command line: parse, call the Python twin, print."""
 
+import atexit
+import gc
+
 from netmark.cli.commands import app
 
 __all__ = ["main"]
 
 
 def main() -> None:
+    # Importing torch makes half a million objects that never die. Scanning them again and again, and once more at
+    # exit, takes a tenth of a small job's time.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     app(prog_name="netmark")

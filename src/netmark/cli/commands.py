@@ -214,7 +214,8 @@ def _show_audit(result: "Audit", out: Path, as_json: bool, control: str) -> None
         as_json,
         result.model_dump(mode="json") | {"report": str(out / "report.html")},
         *(
-            f"{label:{width}}  {score.verdict.outcome:12}  accuracy {score.accuracy:6.2%}  p {written(score.verdict.log10_p)}"
+            f"{label:{width}}  {score.verdict.outcome:12}  accuracy {score.accuracy:6.2%}  "
+            f"p {written(score.verdict.log10_p)}"
             for label, score in rows
         ),
         result.conclusion,

@@ -53,7 +53,7 @@ class Scheme(Options):
     level: ClassVar[float] = stats.DEFAULT_ALPHA
     """The level at which it decides when the verifier names none."""
     needs_trained: ClassVar[bool] = False
-    steps: ClassVar[int] = 400
+    steps: ClassVar[int] = 300
     """The fewest training steps in which the mark takes."""
     budget: ClassVar[float] = 3.0
     """The points of accuracy that it may cost when the owner names no budget."""
