@@ -89,7 +89,14 @@ def test_prune_keeps_the_highest_plausible_rate(original, digits):
 
 @pytest.mark.parametrize("fresh_head", [False, True])
 def test_fine_tuning_the_last_layer_leaves_the_rest(original, digits, fresh_head):
-    options = {"layers": "last", "fresh_head": fresh_head, "aux": False, "optimiser": "sgd", "rate": 1e-6, "epochs": 1}
+    options = {
+        "layers": "last",
+        "fresh_head": fresh_head,
+        "with_aux": False,
+        "optimiser": "sgd",
+        "rate": 1e-6,
+        "epochs": 1,
+    }
     tuned = netmark.attack(original, "fine-tune", digits, digits.train.pixels[:9], **options).model
     assert same(tuned.net[:-1], original.net[:-1])
     assert torch.allclose(tuned.net[-1].weight, original.net[-1].weight, atol=1e-3) != fresh_head

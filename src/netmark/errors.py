@@ -11,6 +11,10 @@ class NetmarkError(ValueError):
 class KeyRejected(NetmarkError):
     """A key's triggers or labels are not the ones that its secret gives: it was altered or forged."""
 
+    @classmethod
+    def because(cls, reason: str) -> "KeyRejected":
+        return cls(f"The key is rejected: {reason}, so it was altered or forged. Use the key as `embed` wrote it.")
+
 
 class NotApplicable(NetmarkError):
     """A scheme or attack cannot work on this model or data."""

@@ -17,7 +17,7 @@ from netmark.options import Options
 
 Kind = Literal["schemes", "attacks"]
 
-DEFAULT_SCHEME = "abstract"
+DEFAULT_SCHEME = "spread"
 
 
 def summaries(kind: Kind) -> dict[str, str]:

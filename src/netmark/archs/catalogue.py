@@ -6,8 +6,16 @@ from typing import Any
 Settings = dict[str, Any]
 
 LENET: Settings = {"rate": 0.014, "epochs": 1.5, "batch": 256, "min_steps": 300, "smoothing": 0.1}
-DEEP: Settings = {"rate": 8e-3, "epochs": 10, "min_steps": 300, "smoothing": 0.1, "shift": 2, "flip": True}
-OTHER: Settings = DEEP | {"rate": 2e-3}
+DEEP: Settings = {
+    "rate": 0.012,
+    "epochs": 12,
+    "batch": 256,
+    "min_steps": 300,
+    "smoothing": 0.1,
+    "shift": 2,
+    "flip": True,
+}
+OTHER: Settings = DEEP | {"rate": 2e-3, "batch": 128}
 """For architectures that netmark knows nothing about."""
 
 # Table 6.7 of the thesis. Its epoch counts are where early stopping ended, out of at most 200.

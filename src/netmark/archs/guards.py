@@ -1,7 +1,9 @@
 """What a thief can put in front of a model. A guarded model is saved, loaded and verified like any other."""
 
+import io
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -84,4 +86,53 @@ class QueryFilter(Guard):
         return torch.where(self.flags(pixels, logits)[:, None], coin(pixels, logits.shape[1]), logits)
 
 
-GUARDS: dict[str, type[Guard]] = {guard.kind: guard for guard in (QueryFilter,)}
+class Dither(Guard):
+    """Adds noise to the logits, which changes answers only near the decision boundary."""
+
+    kind = "dither"
+
+    def __init__(self, model: nn.Module, noise: float) -> None:
+        super().__init__(model, noise=noise)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        logits = self.model(pixels)
+        return logits + self.settings["noise"] * torch.special.ndtri(coin(pixels, logits.shape[1]) + 2**-17)
+
+
+class Distortion(Guard):
+    """Passes every query through JPEG, a smaller size or a shift first."""
+
+    kind = "distortion"
+
+    def __init__(self, model: nn.Module, transform: str, amount: float) -> None:
+        super().__init__(model, transform=transform, amount=amount)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        transform = {"jpeg": _jpeg, "resize": _resized, "shift": _shifted}[self.settings["transform"]]
+        return self.model(transform(pixels, self.settings["amount"]))
+
+
+def _jpeg(pixels: Tensor, quality: float) -> Tensor:
+    from PIL import Image
+
+    decoded = []
+    for image in quantised(pixels).movedim(1, 3).squeeze(3).cpu().numpy():
+        buffer = io.BytesIO()
+        Image.fromarray(image).save(buffer, "JPEG", quality=round(quality))
+        decoded.append(np.atleast_3d(np.asarray(Image.open(buffer))))
+    return torch.from_numpy(np.stack(decoded)).movedim(3, 1).contiguous().to(pixels) / 255
+
+
+def _resized(pixels: Tensor, scale: float) -> Tensor:
+    size = [max(1, round(scale * side)) for side in pixels.shape[2:]]
+    return F.interpolate(
+        F.interpolate(pixels, size, mode="bilinear", antialias=True), pixels.shape[2:], mode="bilinear"
+    )
+
+
+def _shifted(pixels: Tensor, distance: float) -> Tensor:
+    step = round(distance)
+    return F.pad(pixels, (step, 0, step, 0), mode="replicate")[..., : pixels.shape[2], : pixels.shape[3]]
+
+
+GUARDS: dict[str, type[Guard]] = {guard.kind: guard for guard in (QueryFilter, Dither, Distortion)}

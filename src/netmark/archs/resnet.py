@@ -35,7 +35,7 @@ def resnet10(shape: Shape, classes: int) -> nn.Module:
     layers: list[nn.Module] = []
     inputs = shape[0]
     for outputs in (32, 64, 128):
-        layers += [nn.Conv2d(inputs, outputs, 4, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+        layers += [nn.Conv2d(inputs, outputs, 3 if layers else 4, 2, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
         layers.append(Residual([*conv_norm(outputs, outputs), nn.ReLU(), *conv_norm(outputs, outputs)], []))
         inputs = outputs
     return nn.Sequential(*layers, *averaged(inputs, classes))

@@ -11,7 +11,9 @@ from pydantic import Field
 
 from netmark import pictures, progress, registry
 from netmark.attacks._base import Attack, Thief
+from netmark.attacks._data import joined
 from netmark.attacks._guessers import GUESSERS, Inversion, Reshaper
+from netmark.attacks._untilting import Counter, made_by, untilted
 from netmark.data import Images, floats, quantised
 from netmark.model import device_of, predict, run
 from netmark.schemes._adversarial import pushed
@@ -33,6 +35,7 @@ class Adaptive(Attack):
     """An attack by a thief who knows the scheme."""
 
     scheme: str = Field(registry.DEFAULT_SCHEME, description="The scheme that she knows was used.")
+    counter: Counter = Field("unlearn", description="Against spread: unlearn the tilt, overwrite it or project it out.")
 
     @property
     def family(self) -> Family:
@@ -41,15 +44,20 @@ class Adaptive(Attack):
     def guesses(self, thief: Thief) -> Guesses:
         return thief.once(("guesses", self.family), lambda: reconstructed(thief, self.family))
 
-    def unlearning(self, thief: Thief) -> Images:
-        """Her guesses, each under a random label other than the one that it sets off."""
+    def informed(self, thief: Thief, images: Images) -> Images:
+        """Her training images, changed by what she knows. Each guessed trigger joins them under another label."""
+        if self.family == "tilt":
+            return joined(thief.own, thief.once(("untilted", self.counter), lambda: untilted(thief, self.counter)))
         triggers, classes = self.guesses(thief).triggers, len(thief.classes)
         offsets = torch.from_numpy((thief.stream / "relabel").integers(classes - 1, len(triggers)))
-        return Images(triggers.pixels, (triggers.labels + 1 + offsets) % classes)
+        return joined(images, Images(triggers.pixels, (triggers.labels + 1 + offsets) % classes))
 
 
 def reconstructed(thief: Thief, family: Family) -> Guesses:
     sources, classes = _sources(thief, family), len(thief.classes)
+    if family == "tilt":  # there are no triggers, but far images carry the strongest tilt
+        pixels = made_by(thief, "far", _GUESSES)
+        return Guesses(Images(pixels, predict(thief.model, pixels)), Images(pixels, torch.full((len(pixels),), -1)))
     if family == "adversarial":  # she can run the scheme's own generator, so Lee et al. use no autoencoder
         sources = sources.sample(_GUESSES)
         steps = [0.25 / 2**n for n in range(4)]

@@ -17,11 +17,11 @@ class Suite(NamedTuple):
 
 
 def _plain(*names: str) -> tuple[Line, ...]:
-    return tuple(Line(name, name, {"step": 0.05} if name.endswith("prune") else {}) for name in names)
+    return tuple(Line(name, name, {}) for name in names)
 
 
 def _on_true_labels(label: str, optimiser: str, rate: float, **more: str | int) -> Line:
-    return Line(f"fine-tune, {label}", "fine-tune", {"optimiser": optimiser, "rate": rate, "aux": False, **more})
+    return Line(f"fine-tune, {label}", "fine-tune", {"optimiser": optimiser, "rate": rate, "with_aux": False, **more})
 
 
 _PRUNE = Line("prune", "prune", {})
@@ -43,16 +43,11 @@ SUITES = {
     ),
     "lee": Suite(
         1,
-        _plain(
-            "fine-tune",
-            "adaptive-fine-tune",
-            "steal",
-            "adaptive-steal",
-            "prune",
-            "adaptive-prune",
-            "evade",
-            "piracy",
-            "ambiguity",
+        (
+            *_plain("fine-tune", "adaptive-fine-tune", "steal", "adaptive-steal"),
+            Line("prune", "prune", {"step": 0.05, "recalibrate": True}),
+            Line("adaptive-prune", "adaptive-prune", {"step": 0.05}),
+            *_plain("evade", "piracy", "ambiguity"),
         ),
     ),
 }

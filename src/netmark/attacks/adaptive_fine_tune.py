@@ -1,7 +1,6 @@
 """Fine-tune while unlearning triggers guessed from knowledge of the scheme."""
 
 from netmark.attacks._base import Thief
-from netmark.attacks._data import joined
 from netmark.attacks._reconstruction import Adaptive
 from netmark.attacks.fine_tune import FineTune
 from netmark.data import Images
@@ -11,4 +10,4 @@ class AdaptiveFineTune(Adaptive, FineTune):
     name = "adaptive-fine-tune"
 
     def images(self, thief: Thief) -> Images:
-        return joined(super().images(thief), self.unlearning(thief))
+        return self.informed(thief, super().images(thief))

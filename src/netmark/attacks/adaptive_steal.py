@@ -1,7 +1,6 @@
 """Steal while unlearning triggers guessed from knowledge of the scheme."""
 
 from netmark.attacks._base import Thief
-from netmark.attacks._data import joined
 from netmark.attacks._reconstruction import Adaptive
 from netmark.attacks.steal import Steal
 from netmark.data import Images
@@ -11,4 +10,4 @@ class AdaptiveSteal(Adaptive, Steal):
     name = "adaptive-steal"
 
     def images(self, thief: Thief) -> Images:
-        return joined(super().images(thief), self.unlearning(thief))
+        return self.informed(thief, super().images(thief))

@@ -33,10 +33,10 @@ class FineTune(Attack):
     schedule: Schedule = Field("constant", description="How the rate changes.")
     layers: Literal["all", "last"] = Field("all", description="Which layers train.")
     fresh_head: bool = Field(False, description="Reinitialise the last layer first.")
-    aux: bool = Field(True, description="Add the auxiliary images. Without them she trains on true labels alone.")
+    with_aux: bool = Field(True, description="Add the auxiliary images. Without them she trains on true labels alone.")
 
     def images(self, thief: Thief) -> Images:
-        return joined(thief.own, answered(thief)) if self.aux else thief.own
+        return joined(thief.own, answered(thief)) if self.with_aux else thief.own
 
     def recipe(self, thief: Thief) -> Recipe:
         channels, *size = thief.own.shape

@@ -4,14 +4,16 @@ Only the weights of convolutions and linear layers are pruned: biases and normal
 """
 
 from collections.abc import Iterator
-from typing import Literal
+from contextlib import ExitStack
+from typing import Any, Literal
 
 import torch
 from pydantic import Field
+from torch import Tensor, nn
 
 from netmark.attacks._base import Attack, Loot, Thief
 from netmark.errors import NotApplicable
-from netmark.model import weighted_layers
+from netmark.model import batch_size, run, tapped, weighted_layers
 
 
 class Pruning(Attack):
@@ -30,16 +32,50 @@ class Prune(Pruning):
 
     scope: Literal["global", "layer"] = Field("global", description="Rank all weights together, or each layer's apart.")
 
+    recalibrate: bool = Field(
+        False, description="Afterwards, rescale each neuron to its old mean and deviation on her images."
+    )
+
     def run(self, thief: Thief) -> Iterator[Loot]:
-        model = thief.copy()
-        weights = [layer.weight.detach() for layer in weighted_layers(model)]
-        if not weights:
+        if not weighted_layers(thief.model):
             raise NotApplicable("The model has no convolution or linear layer to prune.")
-        groups = [weights] if self.scope == "global" else [[weight] for weight in weights]
+        sample = thief.own.pixels[: batch_size(thief.own.pixels)]
         for rate in self.rates():
-            for group in groups:
+            model = thief.copy()
+            weights = [layer.weight.detach() for layer in weighted_layers(model)]
+            for group in [weights] if self.scope == "global" else [[weight] for weight in weights]:
                 sizes = torch.cat([weight.abs().flatten() for weight in group])
                 cut = sizes.kthvalue(max(1, round(rate * len(sizes)))).values
                 for weight in group:
                     weight.masked_fill_(weight.abs() <= cut, 0)
+            if self.recalibrate:
+                _recalibrate(model, thief.model, sample)
             yield Loot(model, rate)
+
+
+def _recalibrate(model: nn.Module, original: nn.Module, pixels: Tensor) -> None:
+    """In one pass, so that each layer is corrected for what its corrected inputs give. Zeros stay zero."""
+
+    def neurons(layer: nn.Module, output: Tensor) -> Tensor:
+        return output if isinstance(layer, nn.Linear) else output.movedim(1, -1)
+
+    def correct(layer: Any, inputs: Any, output: Tensor) -> None:
+        deviation, mean = torch.std_mean(neurons(layer, output).flatten(0, -2), 0)
+        twin = twins[layer]
+        old_deviation, old_mean = torch.std_mean(neurons(twin, before[twin]).flatten(0, -2), 0)
+        gain = (old_deviation / deviation).nan_to_num(1).clamp(0.1, 10)
+        layer.weight.movedim(0, -1).mul_(gain)
+        layer.bias.sub_(mean).mul_(gain).add_(old_mean)
+        neurons(layer, output).sub_(mean).mul_(gain).add_(old_mean)
+
+    twins = {
+        layer: twin
+        for layer, twin in zip(model.modules(), original.modules(), strict=True)
+        if isinstance(layer, nn.Conv2d | nn.Linear | nn.BatchNorm2d) and layer.bias is not None
+    }
+    with tapped([*twins.values()]) as before:
+        run(original, pixels)
+    with ExitStack() as hooks:
+        for layer in twins:
+            hooks.enter_context(layer.register_forward_hook(correct))
+        run(model, pixels)

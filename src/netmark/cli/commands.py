@@ -113,11 +113,17 @@ def verify(
     alpha: Annotated[
         float | None, Option(help="The chance of a false accusation. Default: 1e-6, or 0.001 for calibrated schemes.")
     ] = None,
+    unaltered: Annotated[bool, Option("--unaltered", help="spread: send only ordinary images.")] = False,
+    images: Annotated[str | None, Option(help="spread: a judge's labelled images, to probe with.")] = None,
+    reference: Annotated[Path | None, Option(help="spread: the judge's own model, made without the key.")] = None,
+    challenge: Annotated[str, Option(help="spread: the judge's text, which seeds the probes.")] = "",
     as_json: Json = False,
 ) -> None:
     """Test a suspect. Exit status: 0 detected, 3 not detected, 4 inconclusive."""
     with working():
-        verdict = netmark.verify(suspect, key, alpha)
+        verdict = netmark.verify(
+            suspect, key, alpha, unaltered=unaltered, images=images, reference=reference, challenge=challenge
+        )
     control = "" if verdict.control_recall is None else f" (the model before marking: {verdict.control_recall:.0%})"
     show(
         as_json,

@@ -10,6 +10,7 @@ from torch import nn
 from netmark import files, progress, registry
 from netmark.archs.building import create, recipe_for
 from netmark.archs.catalogue import ARCHS
+from netmark.data import Data
 from netmark.errors import NetmarkError
 from netmark.io import models
 from netmark.io.datasets import DataLike, load_data
@@ -66,7 +67,7 @@ def embed(
             progress.note(f"Training {arch} on {loaded.name}")
             fit(marked, loaded.train, adjusted(recipe_for(marked, loaded, recipe), epochs, settings))
         unmarked = copy.deepcopy(marked) if trained else None
-        plan = tuning_recipe(marked, loaded.train) if trained else recipe_for(marked, loaded, recipe)
+        plan = further(method, marked, loaded) if trained else recipe_for(marked, loaded, recipe)
         plan = plan.but(min_steps=max(plan.min_steps, method.steps))
         if model is not None or not trained:
             plan = adjusted(plan, epochs, settings)
@@ -85,6 +86,15 @@ def embed(
         if verify(models.load(out, arch=marked), Key.load(key)).outcome != "detected":
             raise NetmarkError(f"{out} does not verify after saving. Check the disk, and embed again with a new key.")
     return (marked if isinstance(model, nn.Module) else marked.cpu()), made
+
+
+def further(scheme: Scheme, model: nn.Module, data: Data) -> Recipe:
+    """The recipe that marks a trained model. Long ones augment as training did, lest the model overfit."""
+    scratch, plan = recipe_for(model, data), tuning_recipe(model, data.train, scheme.fastest)
+    if not scheme.effort:
+        return plan
+    steps = round(scheme.effort * scratch.epochs * len(data.train) / plan.batch)
+    return plan.but(shift=scratch.shift, flip=scratch.flip).lasting(max(steps, scheme.steps))
 
 
 def _check_request(

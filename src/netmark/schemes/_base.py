@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from netmark import stats
 from netmark.data import Data, Images
+from netmark.errors import NotApplicable
 from netmark.key import Key
 from netmark.options import Options
 from netmark.records import Basis, Details
@@ -43,6 +44,20 @@ class Finding:
     details: Details = field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class Challenge:
+    """A verifier's own terms for the queries."""
+
+    unaltered: bool = False
+    """Send only ordinary images, which no filter can tell from other traffic."""
+    images: Images | None = None
+    """A judge's images, to use in place of the key's."""
+    reference: nn.Module | None = None
+    """A model made without the key, which finds the hard ones among those images."""
+    text: str = ""
+    """Seeds the choice of probes, so that nobody could know them beforehand."""
+
+
 class Scheme(Options):
     """A frozen set of options with the methods below. Its fields are the scheme's `--set` options."""
 
@@ -55,6 +70,10 @@ class Scheme(Options):
     needs_trained: ClassVar[bool] = False
     steps: ClassVar[int] = 300
     """The fewest training steps in which the mark takes."""
+    effort: ClassVar[float] = 0.0
+    """The least that it trains a trained model, as a share of the epochs that training it from scratch takes."""
+    fastest: ClassVar[float] = 4e-3
+    """The highest learning rate that it tries on a trained model."""
     budget: ClassVar[float] = 3.0
     """The points of accuracy that it may cost when the owner names no budget."""
 
@@ -68,6 +87,10 @@ class Scheme(Options):
     def recall(self, suspect: Suspect, key: Key) -> float | None:
         """The share of triggers answered with the key's label, where the scheme has triggers."""
         return None
+
+    def challenged(self, suspect: Suspect, key: Key, alpha: float, challenge: Challenge) -> Finding:
+        """`test`, on the verifier's terms."""
+        raise NotApplicable(f"A {self.name} key can be tested only on its own triggers. Verify without that option.")
 
     @abstractmethod
     def embed(self, job: Job, key: Key) -> Key:

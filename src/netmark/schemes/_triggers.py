@@ -105,10 +105,7 @@ class TriggerScheme(Scheme):
     def authenticate(self, key: Key) -> None:
         stored, derived = self.triggers(key), self.derive(key)
         if not (torch.equal(stored.pixels, derived.pixels) and torch.equal(stored.labels, derived.labels)):
-            raise KeyRejected(
-                "The key is rejected: its triggers and labels are not the ones that its secret gives, so it was "
-                "altered or forged. Use the key as `embed` wrote it."
-            )
+            raise KeyRejected.because("its triggers and labels are not the ones that its secret gives")
 
 
 def share(hits: Tensor) -> float:

@@ -12,7 +12,7 @@ from netmark.errors import Inconclusive, KeyRejected, NetmarkError
 from netmark.key import Key
 from netmark.model import predict
 from netmark.records import Verdict
-from netmark.schemes._base import Scheme
+from netmark.schemes._base import Challenge, Scheme
 from netmark.suspects import Suspect
 
 _ABOVE_CHANCE = 0.01
@@ -25,7 +25,7 @@ def scheme_of(key: Key) -> Scheme:
         scheme.authenticate(key)
         ordinary(key)
     except (KeyError, IndexError, RuntimeError, ZeroDivisionError):
-        raise KeyRejected(f"The key is rejected: it lacks what a {key.scheme} key holds.") from None
+        raise KeyRejected.because(f"it lacks what a {key.scheme} key holds") from None
     return scheme
 
 
@@ -40,7 +40,7 @@ def with_ordinary_images(key: Key, marked: nn.Module, images: Images) -> Key:
     return key.keeping(ordinary=known.pixels, ordinary_labels=known.labels)
 
 
-def judge(suspect: Suspect, key: Key, alpha: float | None = None) -> Verdict:
+def judge(suspect: Suspect, key: Key, alpha: float | None = None, challenge: Challenge | None = None) -> Verdict:
     if alpha is not None and not 0 < alpha < 1:
         raise NetmarkError(f"alpha is a probability between 0 and 1, such as 1e-6, not {alpha:g}.")
     scheme = scheme_of(key)
@@ -53,7 +53,7 @@ def judge(suspect: Suspect, key: Key, alpha: float | None = None) -> Verdict:
                 f"{stats.written(scheme.strictest(key))}. Ask for that level or a larger one."
             )
         _check_on_ordinary_images(suspect, key)
-        finding = scheme.test(suspect, key, level)
+        finding = scheme.challenged(suspect, key, level, challenge) if challenge else scheme.test(suspect, key, level)
     except Inconclusive as reason:
         queries = suspect.queries - before
         return verdict(outcome="inconclusive", log10_p=0.0, alpha=level, queries=queries, message=str(reason))

@@ -6,6 +6,7 @@ values lie far outside [0, 1], so a suspect that takes only 8-bit images cannot 
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -78,5 +79,8 @@ class Nulling(Objective):
         blocked = _blocked(pixels[:count], self.signs.to(pixels.device), inverse, strength)
         # Eval mode keeps the block out of batch statistics, and bfloat16 would round the image away beside it.
         with evaluating(model), torch.autocast(pixels.device.type, enabled=False):
-            marked = self.task_loss(model(blocked), torch.where(inverse, self.target, labels[:count]))
-        return clean + 0.3 * marked
+            losses = F.cross_entropy(
+                model(blocked), torch.where(inverse, self.target, labels[:count]), reduction="none"
+            )
+        # The logarithm keeps an image with logits in the thousands from drowning the rest of the batch.
+        return clean + 0.5 * losses.log1p().mean()

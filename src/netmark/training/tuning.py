@@ -9,17 +9,17 @@ from netmark.model import accuracy
 from netmark.training.loop import fit
 from netmark.training.recipe import Recipe
 
-_RATES = 4e-3, 1e-3, 3e-4, 1e-4, 3e-5
+_RATES = 7e-3, 4e-3, 1e-3, 3e-4, 1e-4, 3e-5
 
 
-def tuning_recipe(model: nn.Module, images: Images) -> Recipe:
-    """The fastest rate at which a few trial steps cost the model under 5 points on its training images.
+def tuning_recipe(model: nn.Module, images: Images, fastest: float = _RATES[0]) -> Recipe:
+    """The highest rate, up to `fastest`, at which a few trial steps cost the model under 5 points.
 
     Safe rates differ a hundredfold between a small convolutional network and a pretrained transformer.
     """
     sample = images.sample(500)
     floor = accuracy(model, sample) - 0.05
-    for rate in _RATES:
+    for rate in (rate for rate in _RATES if rate <= fastest):
         recipe = Recipe(rate=rate, smoothing=0.1)
         trial = fit(copy.deepcopy(model), images, recipe.but(schedule="constant").lasting(10), title="Finding a rate")
         if accuracy(trial, sample) >= floor:

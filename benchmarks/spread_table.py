@@ -1,0 +1,113 @@
+"""`spread` with default options under every attack, over several keys. Resumable: each cell is a file under --out."""
+
+import argparse
+import copy
+import time
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from common import cached, marked, table, trained
+from torch import nn
+
+import netmark
+from netmark.attacks._suites import SUITES, Line
+from netmark.data import Data
+from netmark.key import Key
+from netmark.model import accuracy
+from netmark.owner.arena import Arena, Target
+from netmark.owner.embedding import further
+from netmark.owner.scoring import scored
+from netmark.records import AttackRecord
+from netmark.schemes import Job
+from netmark.schemes.spread import Spread
+from netmark.training import seeded
+
+QUERIES = 20_000
+OTHERS = (
+    *(Line(f"distort, {kind}", "distort", {"transform": kind}) for kind in ("jpeg", "resize", "shift")),
+    Line("adaptive-evade", "adaptive-evade", {}),
+    *(Line(f"adaptive-steal, {way}", "adaptive-steal", {"counter": way}) for way in ("project", "overwrite")),
+)
+
+
+def in_domain(other_arch: str) -> list[Line]:
+    return [
+        Line(f"in-domain steal, {answers}, {arch or 'same'}", "steal", {"answers": answers, "arch": arch, "own": False})
+        for answers in ("labels", "scores")
+        for arch in (None, other_arch)
+    ]
+
+
+def costs(folder: Path, arch: str, data: Data, seed: int) -> dict[str, float]:
+    """Train and mark, and give a control the same extra training with no tilt."""
+    start = time.process_time()
+    original = trained(folder / "original.safetensors", arch, data, seed=seed)
+    middle = time.process_time()
+    model, key = marked(folder, original, data, "spread", seed=seed)
+    end = time.process_time()
+    control, scheme = copy.deepcopy(original), Spread(far=0)
+    with seeded(seed):
+        scheme.embed(Job(control, data, data.train, further(scheme, control, data), 0), replace(key, claim={}))
+    measured = {"original": original, "control": control, "marked": model}
+    return {name: accuracy(each, data.test) for name, each in measured.items()} | {
+        "time_ratio": (end - middle) / (middle - start)
+    }
+
+
+def cell(line: Line, key: Key, target: Target) -> dict[str, Any]:
+    return scored(line, key, target, None).model_dump(mode="json")
+
+
+def shown(record: AttackRecord) -> str:
+    """z and, in brackets, the thief's cost. Bold where she wins."""
+    if record.result is None:
+        return "n/a"
+    score = record.result.marked
+    text = f"{score.verdict.details.get('z', 0):.1f} ({score.cost:.1f})"
+    return f"**{text}**" if record.wins else text
+
+
+def z(model: nn.Module, key: Key, **options: Any) -> str:
+    return f"{netmark.verify(model, key, **options).details['z']:.1f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", required=True)
+    parser.add_argument("--aux", required=True)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--arch", default="lenet5")
+    parser.add_argument("--other-arch", default="lenet3")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    parser.add_argument("--reserve", type=int, default=QUERIES, help="training images kept from the owner, for queries")
+    parser.add_argument("--only", nargs="+", help="labels of the attacks to run")
+    args = parser.parse_args()
+
+    full = netmark.load_data(args.data)
+    data = replace(full, train=full.train[: len(full.train) - args.reserve])
+    lines = [
+        line._replace(label=f"{suite}: {line.label}") for suite in ("thesis", "lee") for line in SUITES[suite].lines
+    ]
+    columns = []
+    for seed in args.seeds:
+        folder = args.out / str(seed)
+        facts = cached(folder / "costs.json", partial(costs, folder, args.arch, data, seed))
+        model, key = marked(folder, None, data, "spread")
+        column = {f"Accuracy, {name}": f"{100 * facts[name]:.2f}" for name in ("original", "control", "marked")}
+        column["Embedding time over training time"] = f"{facts['time_ratio']:.1f}"
+        column["z, original"] = z(netmark.load(folder / "original.safetensors"), key)
+        column["z, marked"], column["z, marked, unaltered images"] = z(model, key), z(model, key, unaltered=True)
+        for aux, group in (args.aux, [*lines, *OTHERS]), (full.train.pixels[-QUERIES:], in_domain(args.other_arch)):
+            target = Target(model, Arena(data, aux, 0.5, seed))
+            for line in group:
+                if not args.only or line.label in args.only:
+                    record = cached(folder / f"{line.label.replace(':', '')}.json", partial(cell, line, key, target))
+                    column[line.label] = shown(AttackRecord.model_validate(record))
+        columns.append(column)
+    table(["", *(f"seed {seed}" for seed in args.seeds)], ([row, *(c[row] for c in columns)] for row in columns[0]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,69 @@
+"""What a thief who knows `spread` can do about it. She estimates the carriers as the owner found them."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from netmark.archs.building import recipe_for
+from netmark.attacks._base import Thief
+from netmark.data import Images
+from netmark.model import reinitialised, run
+from netmark.schemes._spread import probes
+from netmark.schemes._spread.carriers import Carriers
+from netmark.schemes._spread.probes import Made
+from netmark.schemes._spread.survey import Reference
+from netmark.schemes._spread.teacher import strength_for
+from netmark.training import fit
+
+Counter = Literal["project", "unlearn", "overwrite"]
+
+_OVERWRITING_POINTS = 2.0
+
+
+def made_by(thief: Thief, kind: Made, count: int) -> Tensor:
+    """Collages or far images of her own."""
+    return probes.made(kind, thief.own.pixels, probes.seeds(thief.stream / kind, count))
+
+
+def untilted(thief: Thief, counter: Counter) -> Images:
+    """Her auxiliary images, and made images like the owner's, with labels from which she has cleared the tilt.
+
+    `unlearn` has a model trained on her true labels alone label the made images. `overwrite` adds a tilt of her own.
+    `project` regresses the marked model's departure from that honest model on the carriers, and takes it away.
+    """
+    parts = [thief.aux, *(made_by(thief, kind, len(thief.own)) for kind in ("collage", "far"))]
+    marked = Reference.calibrated(thief.model, thief.own)
+    hard, hard_logits = marked.unsure(thief.own, max(200, len(thief.own) // 3))
+    carriers = Carriers.fit(hard.pixels, hard_logits, 256, thief.mirrors)
+    logits = [marked.logits(part) for part in parts]
+
+    if counter == "overwrite":
+        signs = torch.from_numpy((thief.stream / "signs").signs(carriers.mixer.shape[1])).float()
+        own = marked.logits(thief.own.pixels)
+        near = strength_for(_OVERWRITING_POINTS, own, carriers.tilt(thief.own.pixels, signs))
+        strengths = near, near, 2 * float(logits[2].std())
+        logits = [
+            old + strength * carriers.tilt(part, signs)
+            for part, old, strength in zip(parts, logits, strengths, strict=True)
+        ]
+    else:
+        honest = thief.once(
+            "honest", lambda: fit(reinitialised(thief.model), thief.own, recipe_for(thief.model, thief.data))
+        )
+        for number, part in enumerate(parts):
+            if counter == "project":
+                logits[number] = _without_tilt(logits[number], run(honest, part), carriers.components(part))
+            elif number:
+                logits[number] = run(honest, part)
+    return Images(torch.cat(parts), torch.cat(logits).argmax(1))
+
+
+def _without_tilt(logits: Tensor, honest: Tensor, components: Tensor) -> Tensor:
+    """The part of the logits that the carriers explain, beyond what the honest model does, is taken for the tilt."""
+    design = torch.cat([components - components.mean(0), honest - honest.mean(0)], 1).double()
+    gram = design.T @ design
+    ridge = 1e-4 * gram.diag().mean() * torch.eye(len(gram))
+    weights = torch.linalg.solve(gram + ridge, design.T @ logits.double())
+    count = components.shape[1]
+    return logits - (design[:, :count] @ weights[:count]).float()

@@ -1,0 +1,1 @@
+"""The parts of the `spread` scheme. docs/spread.md explains the method."""
