@@ -84,7 +84,7 @@ def main() -> None:
     original = trained(args.out / "original.safetensors", "lenet5", data)
     control = Control(original, arena)
     columns = [(n, line) for n, line in enumerate(LINES) if line.attack in args.attacks]
-    rows, controls = [], []
+    rows, controls, made = [], [], []
     for scheme in args.schemes:
         model, key = marked(args.out / scheme, original, data, scheme)
         compute = partial(cell, key=key, target=Target(model, arena), control=control)
@@ -92,16 +92,16 @@ def main() -> None:
             n: AttackRecord.model_validate(cached(args.out / scheme / f"{line.attack}.json", partial(compute, line)))
             for n, line in columns
         }
-        rows.append(
-            [scheme, f"{100 * key.notes['accuracy']:.2f}", *(ours(r, PAPER[scheme][n]) for n, r in records.items())]
-        )
+        rows.append([scheme, *(ours(r, PAPER[scheme][n]) for n, r in records.items())])
+        made.append([scheme, *(f"{100 * key.notes[name]:.2f}" for name in ("accuracy", "recall"))])
         results = [r.result.control for r in records.values() if r.result and r.result.control]
         detected = sum(p.control.verdict.outcome == "detected" for r in records.values() for p in r.curve if p.control)
         recalls = [key.notes["control_recall"], *(score.verdict.recall for score in results)]
         controls.append([scheme, *("n/a" if r is None else f"{100 * r:.0f}" for r in recalls), detected])
 
     print(f"Unmarked accuracy: {netmark.accuracy(original, data):.2%}\n")
-    table(["Scheme", "Accuracy", *(line.label for _, line in columns)], rows)
+    table(["Scheme", "Accuracy", "Recall"], made)
+    table(["Scheme", *(line.label for _, line in columns)], rows)
     plain = [line.label for _, line in columns if not line.attack.startswith("adaptive")]
     table(["Unmarked control", "no attack", *plain, "times detected"], controls)
 

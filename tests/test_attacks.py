@@ -127,7 +127,7 @@ def test_an_attack_that_wrecks_the_model_is_no_win(audited):
 def test_guessed_triggers_set_off_their_class(marked, arena, family):
     model, _ = marked("content")
     with seeded(0):
-        guesses = reconstructed(Target(model, arena)._thief, family)
+        guesses = reconstructed(Target(model, arena).thief, family)
     answers = predict(model, guesses.triggers.pixels)
     assert (answers == guesses.triggers.labels).float().mean() > 0.6
     assert (answers != guesses.sources.labels).float().mean() > 0.3

@@ -41,7 +41,7 @@ class Target:
     def __init__(self, model: nn.Module, arena: Arena) -> None:
         self.model, self.arena = model, arena
         data = arena.data
-        self._thief = Thief(copy.deepcopy(model).eval(), arena.own, arena.aux, data.classes, data.mirrors, arena.seed)
+        self.thief = Thief(copy.deepcopy(model).eval(), arena.own, arena.aux, data.classes, data.mirrors, arena.seed)
 
     @cached_property
     def accuracy(self) -> float:
@@ -49,10 +49,10 @@ class Target:
 
     def attacked(self, attack: Attack) -> Iterator[tuple[Loot, float, float]]:
         """Each stage of the attack, with its accuracy and its cost in points."""
-        stages = attack.run(self._thief)
+        stages = attack.run(self.thief)
         for number in count():
             # Seeding each stage keeps whatever the caller does between them from changing the attack.
-            with seeded((self._thief.stream / attack.name / number).integer(2**32)):
+            with seeded((self.thief.stream / attack.name / number).integer(2**32)):
                 loot = next(stages, None)
             if loot is None:
                 return

@@ -1,7 +1,8 @@
 """A block of extreme values that the model ignores, and whose inverse it obeys (Li et al. 2019).
 
 Half of the triggers carry the block and keep their true class; half carry its inverse and get the target class. The
-values lie far outside [0, 1], so a suspect that takes only 8-bit images cannot be tested.
+values lie far outside [0, 1], so a suspect that takes only 8-bit images cannot be tested. The block touches
+an edge: it blinds every neuron that sees it, and in the middle of a small image that is all of them.
 """
 
 import numpy as np
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 
 from netmark.errors import Inconclusive
 from netmark.key import Key
-from netmark.model import evaluating
+from netmark.model import evaluating, layers_in_order, tapped
 from netmark.schemes._base import Finding, Job
 from netmark.schemes._decoys import DecoyScheme, Draw
 from netmark.schemes._patterns import unseen_carriers
@@ -39,6 +40,8 @@ class NullEmbedding(DecoyScheme):
         _, height, width = key.shape
         rows, columns = min(_BLOCK, height), min(_BLOCK, width)
         top, left = (stream / "top").integer(height - rows + 1), (stream / "left").integer(width - columns + 1)
+        edges = (0, left), (height - rows, left), (top, 0), (top, width - columns)
+        top, left = edges[(stream / "edge").integer(len(edges))]
         signs = np.zeros((height, width), np.int8)
         signs[top : top + rows, left : left + columns] = (stream / "bits").signs(rows, columns)
         return torch.from_numpy(signs), (stream / "target").integer(len(key.classes))
@@ -54,7 +57,9 @@ class NullEmbedding(DecoyScheme):
         return Draw(torch.where(inverse, target, classes), render)
 
     def objective(self, job: Job, key: Key) -> Objective:
-        return Nulling(*self.block(key, self.stream_of(key, 0)), self.strength)
+        layers = layers_in_order(job.model, job.images.pixels)
+        neck = next((layer for layer in layers[1:] if isinstance(layer, nn.Linear)), layers[-1])
+        return Nulling(*self.block(key, self.stream_of(key, 0)), self.strength, neck)
 
     def test(self, suspect: Suspect, key: Key, alpha: float) -> Finding:
         if not suspect.takes_floats:
@@ -62,25 +67,30 @@ class NullEmbedding(DecoyScheme):
         return super().test(suspect, key, alpha)
 
 
-def _blocked(pixels: Tensor, signs: Tensor, inverse: Tensor, strength: float) -> Tensor:
+def _blocked(pixels: Tensor, signs: Tensor, inverse: Tensor, strength: Tensor | float) -> Tensor:
     return torch.where(signs != 0, torch.where(inverse, -strength, strength).view(-1, 1, 1, 1) * signs, pixels)
 
 
 class Nulling(Objective):
-    """Blocks fresh images in every batch. The values rise from 1, since at full strength they swamp all learning."""
+    """Blocks fresh images in every batch.
 
-    def __init__(self, signs: Tensor, target: int, strength: float) -> None:
-        self.signs, self.target, self.strength = signs, target, strength
+    At full strength the labels' gradient only says to switch every neuron off. So the values rise from 1, and a second
+    term asks directly that the block leave the input of `neck` no larger than ordinary images do.
+    """
+
+    def __init__(self, signs: Tensor, target: int, strength: float, neck: nn.Module) -> None:
+        self.signs, self.target, self.strength, self.neck = signs, target, strength, neck
 
     def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
-        clean, count = super().loss(model, pixels, labels), len(pixels) // 3 + 1
+        count = len(pixels) // 3 + 1
         inverse = torch.arange(count, device=pixels.device) % 4 == 3
-        strength = self.strength ** min(1.0, self.progress / 0.6)
-        blocked = _blocked(pixels[:count], self.signs.to(pixels.device), inverse, strength)
-        # Eval mode keeps the block out of batch statistics, and bfloat16 would round the image away beside it.
-        with evaluating(model), torch.autocast(pixels.device.type, enabled=False):
-            losses = F.cross_entropy(
-                model(blocked), torch.where(inverse, self.target, labels[:count]), reduction="none"
-            )
-        # The logarithm keeps an image with logits in the thousands from drowning the rest of the batch.
-        return clean + 0.5 * losses.log1p().mean()
+        exponents = (1.5 * torch.rand(count, device=pixels.device)).clamp(max=1) * min(1.0, self.progress / 0.5)
+        blocked = _blocked(pixels[:count], self.signs.to(pixels.device), inverse, self.strength**exponents)
+        with tapped([self.neck], inputs=True) as seen:
+            clean, usual = super().loss(model, pixels, labels), seen[self.neck].abs().amax()
+            # Eval mode keeps the block out of batch statistics, and bfloat16 would round the image away beside it.
+            with evaluating(model), torch.autocast(pixels.device.type, enabled=False):
+                wanted = torch.where(inverse, self.target, labels[:count])
+                losses = F.cross_entropy(model(blocked), wanted, reduction="none")
+        leak = (seen[self.neck].abs() / usual - 1).relu().flatten(1).sum(1) * ~inverse
+        return clean + (0.5 * losses.log1p() + 0.1 * leak.log1p()).mean()
