@@ -10,20 +10,19 @@ from pathlib import Path
 from typing import Annotated, Self
 
 import torch
-from pydantic import Field, PositiveInt, ValidationError
+from pydantic import Field, PositiveInt
 from torch import Tensor
 
 from netmark import files, tensorfile
 from netmark.data import Shape
 from netmark.errors import NetmarkError
-from netmark.records import Details, Record
+from netmark.records import Details
 from netmark.streams import Stream
 
 FORMAT = 1
 
 
-class _Header(Record):
-    format: int
+class _Header(tensorfile.Header):
     secret: Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
     scheme: str
     options: Details
@@ -89,15 +88,9 @@ class Key:
         metadata, tensors = tensorfile.unpack(file, "key")
         if files.KEY_TAG not in metadata:
             raise NetmarkError(f"{file} is not a netmark key. Give the file that `embed` wrote for --key.")
-        damaged = NetmarkError(f"The key {file} is damaged: it does not match its checksum. Restore it from a copy.")
-        try:
-            header = _Header.model_validate_json(metadata[files.KEY_TAG])
-        except ValidationError:
-            raise damaged from None  # the original error would quote the secret
-        if header.format > FORMAT:
-            raise NetmarkError(f"The key {file} has format {header.format}, which needs a newer netmark. Upgrade it.")
+        header = tensorfile.header(_Header, metadata[files.KEY_TAG], FORMAT, file)
         if header.checksum != _checksum(header, tensors):
-            raise damaged
+            raise NetmarkError(f"The key {file} is damaged: it does not match its checksum. Restore it from a copy.")
         claim, extras = (
             {name.removeprefix(part): tensor for name, tensor in tensors.items() if name.startswith(part)}
             for part in ("claim/", "extras/")

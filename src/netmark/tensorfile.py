@@ -2,12 +2,32 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import TypeVar
 
 import safetensors
 import safetensors.torch
+from pydantic import ValidationError
 from torch import Tensor
 
 from netmark.errors import NetmarkError, first_line
+from netmark.records import Record
+
+
+class Header(Record):
+    format: int
+
+
+H = TypeVar("H", bound=Header)
+
+
+def header(kind: type[H], text: str, newest: int, path: Path) -> H:
+    """Parse a header, of a format up to `newest`."""
+    try:
+        if (found := Header.model_validate_json(text).format) > newest:
+            raise NetmarkError(f"{path} has format {found}, which needs a newer netmark. Upgrade netmark.")
+        return kind.model_validate_json(text)
+    except ValidationError:  # its own message would quote a key's secret
+        raise NetmarkError(f"The header of {path} is damaged. Restore the file from a copy.") from None
 
 
 def pack(tag: str, header: str, tensors: Mapping[str, Tensor]) -> bytes:

@@ -4,7 +4,6 @@ import copy
 from pathlib import Path
 
 import torch
-from pydantic import ValidationError
 from torch import nn
 
 from netmark import files, tensorfile
@@ -12,7 +11,7 @@ from netmark.archs.building import build
 from netmark.archs.guards import GUARDS, Guard
 from netmark.errors import NetmarkError, first_line
 from netmark.model import Spec, best_device, spec_of
-from netmark.records import Details, Record
+from netmark.records import Details
 
 FORMAT = 1
 _TAG = "netmark-model"
@@ -20,8 +19,7 @@ _TAG = "netmark-model"
 ModelLike = nn.Module | files.PathLike
 
 
-class _Header(Record):
-    format: int
+class _Header(tensorfile.Header):
     spec: Spec | None
     """None for a class of the user's own, whose code the file neither holds nor names."""
     guards: list[tuple[str, Details]]
@@ -30,7 +28,8 @@ class _Header(Record):
 
 def save(model: nn.Module, path: files.PathLike) -> None:
     """Write the model as one safetensors file, atomically. A key at that path is never overwritten."""
-    guards, inner = [], model
+    guards: list[tuple[str, Details]] = []
+    inner = model
     while isinstance(inner, Guard):
         guards.insert(0, (inner.kind, inner.settings))
         inner = inner.model
@@ -49,12 +48,7 @@ def load(path: files.PathLike, arch: nn.Module | None = None) -> nn.Module:
         raise NetmarkError(f"{file} is a key, not a model. Give the model file here.")
     if _TAG not in metadata:
         raise NetmarkError(f"{file} was not saved by netmark. Load it in Python and pass the module.")
-    try:
-        header = _Header.model_validate_json(metadata[_TAG])
-    except ValidationError:
-        raise NetmarkError(f"The header of the model {file} is damaged. Restore the file from a copy.") from None
-    if header.format > FORMAT:
-        raise NetmarkError(f"The model {file} has format {header.format}, which needs a newer netmark. Upgrade it.")
+    header = tensorfile.header(_Header, metadata[_TAG], FORMAT, file)
     try:
         with torch.random.fork_rng(devices=[]):
             model = _rebuilt(header, arch, file)

@@ -37,7 +37,7 @@ def does_the_task(model: nn.Module, data: Data) -> bool:
     hits = int((predict(model, sample.pixels) == sample.labels).sum())
     guessing = int(torch.bincount(sample.labels).max()) / len(sample)
     likely_luck = not stats.reaches(stats.binomial_tail(hits, len(sample), guessing), 0.01)
-    return not likely_luck and hits / len(sample) > guessing + 0.15 * (1 - guessing)
+    return not likely_luck and hits / len(sample) > min(3 * guessing, guessing + 0.15 * (1 - guessing))
 
 
 def require_trained(model: nn.Module, data: Data) -> None:

@@ -50,7 +50,7 @@ class Carriers(NamedTuple):
         return cls(*(claim[name] for name in cls._fields))
 
     def to(self, device: torch.device) -> Self:
-        return self._make(tensor.to(device) for tensor in self)
+        return type(self)(*(tensor.to(device) for tensor in self))
 
     def components(self, pixels: Tensor) -> Tensor:
         return torch.cat([(_coarse(part) - self.mean) @ self.basis for part in pixels.split(256)])
