@@ -80,9 +80,9 @@ def test_the_informed_thief_leaves_less_evidence_than_the_plain_one(marked, digi
     assert netmark.verify(dithered, key).details["z"] < netmark.verify(model, key).details["z"]
 
 
-@shares_the_marked_model
-def test_unaltered_probes_are_images_of_the_data(marked, digits):
-    model, key = marked("spread")
+def test_unaltered_probes_are_images_of_the_data(digits):
+    """They carry evidence only where the model is unsure, and this one has not learnt its few images by heart."""
+    model, key = netmark.embed(None, digits, arch="lenet1", epochs=3, budget=3, secret=secret(0))
     suspect = Recorder(model)
     assert netmark.verify(suspect, key, unaltered=True).outcome == "detected"
     assert rows(torch.cat(suspect.seen)) <= rows(digits.train.pixels)

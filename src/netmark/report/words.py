@@ -6,7 +6,7 @@ import math
 from markupsafe import Markup
 from pydantic import JsonValue
 
-SHARE_AXES = ("pruning rate", "false-alarm rate")
+SHARE_AXES = ("pruning rate", "false-alarm rate", "noise")
 PAPER_EVASION = 0.85
 
 NAMES = {

@@ -135,4 +135,4 @@ class Passporting(Carrying):
         with self.passports.inserted(), evaluating(model):
             private = super().loss(model, pixels[:half], labels[:half])
         scales = self.passports.signed_scales().float()
-        return public + private + 0.1 * (0.1 - scales).relu().sum() + 1e-5 * scales.square().sum()
+        return public + private + 0.5 * (0.1 - scales).relu().sum() + 1e-5 * scales.square().sum()

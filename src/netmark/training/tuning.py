@@ -21,7 +21,8 @@ def tuning_recipe(model: nn.Module, images: Images, fastest: float = _RATES[0]) 
     floor = accuracy(model, sample) - 0.05
     for rate in (rate for rate in _RATES if rate <= fastest):
         recipe = Recipe(rate=rate, smoothing=0.1)
-        trial = fit(copy.deepcopy(model), images, recipe.but(schedule="constant").lasting(10), title="Finding a rate")
+        trial = copy.deepcopy(model).requires_grad_()
+        fit(trial, images, recipe.but(schedule="constant").lasting(10), title="Finding a rate")
         if accuracy(trial, sample) >= floor:
             break
     return recipe.lasting(400)
