@@ -14,7 +14,9 @@ from netmark.model import predict
 from netmark.schemes._adversarial import pushed
 from netmark.schemes._base import Job
 from netmark.schemes._decoys import DecoyScheme, Draw
+from netmark.schemes._triggers import Carrying
 from netmark.streams import Stream
+from netmark.training import Objective
 
 _POOL = 10
 
@@ -57,3 +59,10 @@ class Frontier(DecoyScheme):
         chosen = torch.empty(self.size, dtype=torch.int64)
         chosen[::2], chosen[1::2] = torch.from_numpy(first), torch.from_numpy(second)
         return Draw(key.claim["classes"][chosen], lambda part: pool[chosen[part]])
+
+    def objective(self, job: Job, key: Key) -> Objective:
+        """The other fooling examples keep their wrong answers. A model robust to all would let every decoy tie."""
+        triggers, fooling = self.triggers(key), key.claim["pool"][: int(key.claim["fooling"])]
+        chosen = {image.numpy().tobytes() for image in triggers.pixels}
+        others = fooling[[image.numpy().tobytes() not in chosen for image in fooling]]
+        return Carrying(triggers, self.per_step(job, self.size), Images(others, predict(job.model, others)))
