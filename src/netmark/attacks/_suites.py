@@ -28,7 +28,7 @@ _PRUNE = Line("prune", "prune", {})
 _HARD = _on_true_labels("Adam 0.01", "adam", 0.01, schedule="ramp")
 
 SUITES = {
-    "quick": Suite(1, (_PRUNE, _HARD, Line("steal, 20,000 queries", "steal", {"queries": 20_000, "epochs": 4}))),
+    "quick": Suite(1, (_PRUNE, _HARD, Line("steal", "steal", {"queries": 20_000, "epochs": 4}))),
     "thesis": Suite(
         1,
         (

@@ -1,10 +1,11 @@
 """Numbers and findings as a reader would say them."""
 
 import json
-import math
 
 from markupsafe import Markup
 from pydantic import JsonValue
+
+from netmark import stats
 
 SHARE_AXES = ("pruning rate", "false-alarm rate", "noise")
 PAPER_EVASION = 0.85
@@ -35,13 +36,12 @@ def points(value: float) -> str:
 
 
 def probability(log10_p: float) -> str:
-    """Works from the logarithm, because p itself may be too small for a float."""
-    if log10_p > -3.5:
-        return f"{10**log10_p:.2g}"
-    whole = math.floor(log10_p)
-    mantissa, carry = f"{10 ** (log10_p - whole):.1e}".split("e")
-    factor = "" if mantissa == "1.0" else f"{mantissa}\N{NO-BREAK SPACE}\N{MULTIPLICATION SIGN}\N{NO-BREAK SPACE}"
-    return Markup("{}10<sup>&minus;{}</sup>").format(factor, -whole - int(carry))
+    """Rounded up, so that the page never claims more than the test supports."""
+    mantissa, _, exponent = stats.written(log10_p).partition("e-")
+    if not exponent:
+        return mantissa
+    factor = "" if mantissa == "1" else f"{mantissa}\N{NO-BREAK SPACE}\N{MULTIPLICATION SIGN}\N{NO-BREAK SPACE}"
+    return Markup("{}10<sup>&minus;{}</sup>").format(factor, exponent)
 
 
 def stage(at: float | None, axis: str | None) -> str:
