@@ -21,6 +21,9 @@ ROWS = (
     ("adam", True, 5e-4, "75, -3.4"),
     ("adam", False, 5e-4, "60, -4.2"),
     ("adam", False, 1e-3, "26, -8.2"),
+    ("adam", True, 2.5e-3, ""),
+    ("adam", False, 2.5e-3, ""),
+    ("sgd", True, 5e-3, ""),
     ("adam", True, 5e-3, ""),
     ("adam", False, 5e-3, ""),
 )

@@ -7,8 +7,11 @@ from torch import nn
 
 import netmark
 from netmark import registry
+from netmark.attacks import Thief
 from netmark.attacks._reconstruction import reconstructed
 from netmark.attacks._suites import SUITES, Line
+from netmark.attacks.fine_tune import usual_rate
+from netmark.data import Images
 from netmark.model import predict, weighted_layers
 from netmark.owner.arena import Arena, Target
 from netmark.owner.scoring import attack_of, scored
@@ -180,3 +183,12 @@ def test_an_adaptive_thief_is_told_the_scheme_s_name_only():
     attacks = [attack_of(line, "noise") for line in SUITES["lee"].lines]
     assert len(attacks) == 9
     assert [attack.scheme for attack in attacks if attack.name.startswith("adaptive")] == ["noise"] * 3
+
+
+def test_large_weights_behind_batch_norm_do_not_blunt_fine_tuning():
+    images = Images(torch.zeros(4, 3, 8, 8, dtype=torch.uint8), torch.arange(4) % 2)
+    model = nn.Sequential(nn.Conv2d(3, 64, 8), nn.BatchNorm2d(64), nn.Flatten())
+    thief = Thief(model, images, images.pixels, ("a", "b"), False, 0)
+    before = usual_rate(thief)
+    model[0].weight.data *= 10
+    assert usual_rate(thief) == pytest.approx(10 * before, rel=0.1)

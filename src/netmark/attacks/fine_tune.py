@@ -7,6 +7,7 @@ images that the model itself labels.
 from collections.abc import Iterator
 from typing import Literal
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -14,11 +15,12 @@ from netmark.attacks._base import Attack, Loot, Thief
 from netmark.attacks._data import answered, joined
 from netmark.data import Images
 from netmark.errors import NotApplicable
-from netmark.model import evaluating, layers_in_order
+from netmark.model import evaluating, layers_in_order, weighted_layers
 from netmark.training import Objective, Recipe, epochs
 from netmark.training.recipe import OptimiserName, Schedule
 
 _CURVE_POINTS = 5
+_USUAL_DEVIATION = 0.04
 
 
 class FineTune(Attack):
@@ -27,7 +29,7 @@ class FineTune(Attack):
 
     optimiser: OptimiserName = Field("adam", description="SGD has momentum 0.9 and weight decay 0.0005.")
     rate: float | None = Field(
-        None, gt=0, description="By default 0.01 for small grey images, 0.0005 up to 32 pixels, and 0.0001 beyond."
+        None, gt=0, description="By default that of Lee et al. for such images, scaled to the model's weights."
     )
     epochs: int = Field(10, ge=1, description="Passes over the thief's images.")
     schedule: Schedule = Field("constant", description="How the rate changes.")
@@ -39,12 +41,10 @@ class FineTune(Attack):
         return joined(thief.own, answered(thief)) if self.with_aux else thief.own
 
     def recipe(self, thief: Thief) -> Recipe:
-        channels, *size = thief.own.shape
-        usual = 1e-4 if max(size) > 32 else 0.01 if channels == 1 else 5e-4
         decay = 5e-4 if self.optimiser == "sgd" else 0
         return Recipe(
             optimiser=self.optimiser,
-            rate=self.rate or usual,
+            rate=self.rate or usual_rate(thief),
             epochs=self.epochs,
             schedule=self.schedule,
             weight_decay=decay,
@@ -68,6 +68,22 @@ class FineTune(Attack):
                 yield Loot(model.requires_grad_(), epoch)
             elif epoch % every == 0:
                 yield Loot(model, epoch, offered=False)
+
+
+def usual_rate(thief: Thief) -> float:
+    """The paper's rate for small grey images, for those up to 32 pixels, or for larger ones.
+
+    Batch norm hides the size of the weights, and Adam's steps ignore it, so a fixed rate would barely move a network
+    with large weights and flatter its mark. There the rate grows with them.
+    """
+    channels, *size = thief.own.shape
+    if channels == 1 and max(size) <= 32:
+        return 0.01
+    rate, layers = 5e-4 if max(size) <= 32 else 1e-4, weighted_layers(thief.model)
+    if layers and any(isinstance(module, nn.BatchNorm2d) for module in thief.model.modules()):
+        deviation = float(torch.cat([layer.weight.detach().flatten() for layer in layers]).std())
+        rate *= max(1.0, deviation / _USUAL_DEVIATION)
+    return rate
 
 
 class FrozenBody(Objective):
