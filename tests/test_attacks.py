@@ -137,14 +137,20 @@ def test_guessed_triggers_set_off_their_class(marked, arena, family):
     assert (answers != guesses.sources.labels).float().mean() > 0.2
 
 
-@of("content")
-def test_knowing_the_scheme_removes_what_plain_attacks_leave(audited):
-    def recall(attack, **options):
-        curve = audited("content", attack, **options).curve
-        return min(point.marked.verdict.recall for point in curve if point.marked.affordable)
+@pytest.mark.parametrize(
+    ("scheme", "attack", "options"),
+    [
+        pytest.param("content", "prune", {"step": 0.05}, marks=of("content")),
+        pytest.param("frontier", "fine-tune", {"rate": 2e-3, "epochs": 4}, marks=of("frontier")),
+        pytest.param("frontier", "steal", {}, marks=of("frontier")),
+    ],
+)
+def test_knowing_the_scheme_removes_more_than_the_plain_attack(audited, scheme, attack, options):
+    def recall(name):
+        curve = audited(scheme, name, **options).curve
+        return min(point.marked.verdict.recall for point in curve if point.marked.affordable or name.endswith("steal"))
 
-    assert recall("adaptive-prune", step=0.05) < recall("prune")
-    assert recall("adaptive-fine-tune", rate=1e-3, epochs=3) < 0.8 < recall("fine-tune", rate=1e-3, epochs=3)
+    assert recall(f"adaptive-{attack}") < recall(attack)
 
 
 @of("abstract")

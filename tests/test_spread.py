@@ -10,7 +10,7 @@ import netmark
 from netmark import NetmarkError
 from netmark.data import Data, Images, floats, numbered, quantised
 from netmark.schemes._base import Challenge
-from netmark.schemes._spread.teacher import strength_for
+from netmark.schemes._spread.teacher import Tilting, strength_for
 from netmark.schemes._verdicts import scheme_of
 from netmark.suspects import as_suspect
 from netmark.training import Recipe, fit, seeded
@@ -102,6 +102,22 @@ def test_a_judge_can_supply_the_images_and_the_challenge(marked, original, rival
         netmark.verify(original, key, **terms | {"reference": model})
     with pytest.raises(NetmarkError, match="needs both"):
         netmark.verify(model, key, challenge="one")
+
+
+def test_a_tilt_that_overspends_is_weakened_until_it_fits(digits, monkeypatch):
+    strengths = []
+
+    class Watched(Tilting):
+        def __init__(self, *parts):
+            super().__init__(*parts)
+            strengths.append(self.near)
+
+    monkeypatch.setattr("netmark.schemes.spread.Tilting", Watched)
+    monkeypatch.setattr("netmark.schemes.spread._TEACHER_SHARE", 2.5)
+    model = netmark.train("lenet1", digits, epochs=3)
+    _, key = netmark.embed(model, digits, budget=3, epochs=6, secret=secret(0))
+    assert strengths[-1] < strengths[0]
+    assert key.notes["accuracy"] > key.notes["accuracy_before"] - 0.05
 
 
 def test_the_strength_follows_the_budget():

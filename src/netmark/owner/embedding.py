@@ -16,7 +16,7 @@ from netmark.io import models
 from netmark.io.datasets import DataLike, load_data
 from netmark.io.pairing import does_the_task, load_pair, require_trained
 from netmark.key import Key
-from netmark.model import best_device, predict, unfrozen
+from netmark.model import accuracy, best_device, unfrozen
 from netmark.owner.training import adjusted
 from netmark.owner.verifying import verify
 from netmark.schemes import Job, Scheme
@@ -134,18 +134,16 @@ def _accepted(scheme: Scheme, job: Job, key: Key, unmarked: nn.Module | None) ->
             f"The mark did not take ({verdict.outcome}{recall}). Nothing was saved. "
             "Give it more epochs, change the scheme's options, or choose another scheme."
         )
-    after = predict(marked, data.test.pixels) == data.test.labels
-    notes = {"accuracy": int(after.sum()) / len(after), "recall": verdict.recall, "log10_p": verdict.log10_p}
+    after = accuracy(marked, data.test)
+    notes = {"accuracy": after, "recall": verdict.recall, "log10_p": verdict.log10_p}
     if unmarked is None:
         return replace(key, notes=notes)
 
-    before = predict(unmarked, data.test.pixels) == data.test.labels
-    lost = 100 * int(before.sum() - after.sum()) / len(after)
-    # A small test set cannot show a small loss, so only a loss beyond its sampling error counts.
-    if lost - 200 * int((before != after).sum()) ** 0.5 / len(after) > job.budget:
+    before = accuracy(unmarked, data.test)
+    if job.overspent(unmarked):
         raise NetmarkError(
-            f"Marking cost {lost:.2f} points of accuracy, past the budget of {job.budget:g}. Nothing was saved. "
-            "Raise the budget, give it more epochs, or use fewer triggers."
+            f"Marking cost {100 * (before - after):.2f} points, past the budget of {job.budget:g}. Nothing was saved. "
+            "Raise the budget, give it more epochs, or choose a lighter mark."
         )
     control = scheme.recall(as_suspect(unmarked, key.classes), key)
-    return replace(key, notes=notes | {"accuracy_before": int(before.sum()) / len(before), "control_recall": control})
+    return replace(key, notes=notes | {"accuracy_before": before, "control_recall": control})

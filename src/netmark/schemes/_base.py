@@ -10,6 +10,7 @@ from netmark import stats
 from netmark.data import Data, Images
 from netmark.errors import NotApplicable
 from netmark.key import Key
+from netmark.model import predict
 from netmark.options import Options
 from netmark.records import Basis, Details
 from netmark.suspects import Suspect
@@ -33,6 +34,13 @@ class Job:
 
     def fit(self, objective: Objective) -> None:
         fit(self.model, self.images, self.recipe, objective, "Embedding")
+
+    def overspent(self, unmarked: nn.Module) -> bool:
+        """A small test set cannot show a small loss, so only a loss beyond twice its sampling error counts."""
+        test = self.data.test
+        before, after = (predict(model, test.pixels) == test.labels for model in (unmarked, self.model))
+        lost = int(before.sum() - after.sum()) - 2 * int((before != after).sum()) ** 0.5
+        return 100 * lost / len(test) > self.budget
 
 
 @dataclass(frozen=True)

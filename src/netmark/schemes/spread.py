@@ -70,7 +70,12 @@ class Spread(Scheme):
             _TEACHER_SHARE * job.budget, unmarked.logits(test.pixels), carriers.tilt(test.pixels, signs)
         )
         job.images = job.images + hard[torch.randint(len(hard), (len(job.images) // 4,))]
-        job.fit(Tilting(*unmarked, carriers.to(device), signs.to(device), near, self.far))
+        for share in 1, 0.6, 0.3:  # the cost is only expected, so a run that overspends starts again more gently
+            job.model.load_state_dict(unmarked.model.state_dict())
+            job.fit(Tilting(*unmarked, carriers.to(device), signs.to(device), share * near, share * self.far))
+            if not job.overspent(unmarked.model):
+                break
+            job.recipe = job.recipe.but(rate=job.recipe.rate / 2)
         return key
 
     def signs(self, key: Key) -> Tensor:
