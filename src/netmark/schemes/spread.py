@@ -70,6 +70,8 @@ class Spread(Scheme):
             _TEACHER_SHARE * job.budget, unmarked.logits(test.pixels), carriers.tilt(test.pixels, signs)
         )
         job.images = job.images + hard[torch.randint(len(hard), (len(job.images) // 4,))]
+        if len(key.classes) == 2 and job.recipe.min_steps:  # one logit's worth of tilt in each image is slow to learn
+            job.recipe = job.recipe.but(min_steps=max(job.recipe.min_steps, 1500))
         for share in 1, 0.6, 0.3:  # the cost is only expected, so a run that overspends starts again more gently
             job.model.load_state_dict(unmarked.model.state_dict())
             job.fit(Tilting(*unmarked, carriers.to(device), signs.to(device), share * near, share * self.far))

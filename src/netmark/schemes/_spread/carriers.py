@@ -36,7 +36,8 @@ class Carriers(NamedTuple):
         # The directions between class means carry the task itself.
         sums = torch.zeros(classes, len(mean)).index_add_(0, logits.argmax(1), centred)
         task = torch.linalg.svd(sums, full_matrices=False).Vh[: min(classes - 1, 9)]
-        wanted = max(min(256, 1000 // classes), min(32, MOST_CLASSES // classes))
+        # Later components are too faint for a model to learn, and whitening would spend the tilt on them.
+        wanted = max(min(112, 1000 // classes), min(32, MOST_CLASSES // classes))
         basis = _leading(centred - centred @ task.T @ task, wanted)[0]
         parts = centred @ basis
         vectors, values = _leading(score_rows((0.6 * logits).softmax(1), parts), count)

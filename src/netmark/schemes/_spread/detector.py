@@ -9,7 +9,6 @@ from netmark.schemes._spread.probes import Probes
 
 _SHARPNESS = 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 1.5, 2.5, 4.0
 _RANDOM_SHARES = 0.002, 0.02, 0.1, 0.3, 0.6, 0.9
-_RIDGE = 2.0
 
 
 def direction(carriers: Carriers, probes: Probes, answers: Tensor) -> Tensor:
@@ -23,7 +22,8 @@ def direction(carriers: Carriers, probes: Probes, answers: Tensor) -> Tensor:
         [score_rows(p, h) @ carriers.mixer for p, h in zip(expected.split(256), components.split(256), strict=True)]
     )
     information = rows.T @ rows
-    ridge = (_RIDGE * information.diag().mean() + 1e-9) * torch.eye(len(information))
+    caution = 0.2 if expected.shape[1] == 2 else 2.0  # with two classes the rows give the information exactly
+    ridge = (caution * information.diag().mean() + 1e-9) * torch.eye(len(information))
     return unit(torch.linalg.solve(information + ridge, gradient))
 
 
