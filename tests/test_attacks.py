@@ -140,7 +140,7 @@ def test_guessed_triggers_set_off_their_class(marked, arena, family):
 @pytest.mark.parametrize(
     ("scheme", "attack", "options"),
     [
-        pytest.param("content", "prune", {"step": 0.05}, marks=of("content")),
+        pytest.param("abstract", "prune", {}, marks=of("abstract")),
         pytest.param("frontier", "fine-tune", {"rate": 2e-3, "epochs": 4}, marks=of("frontier")),
         pytest.param("frontier", "steal", {}, marks=of("frontier")),
     ],
