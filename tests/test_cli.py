@@ -9,7 +9,7 @@ import pytest
 from typer.testing import CliRunner
 
 import netmark
-from netmark.cli.commands import app
+from netmark.cli import app
 
 pytestmark = pytest.mark.xdist_group("abstract")
 
@@ -114,7 +114,7 @@ def test_bad_input_gives_one_message_and_loses_nothing(folder, line, cause):
 
 def test_listing_needs_no_torch():
     code = (
-        "import sys; from netmark.cli.commands import app\n"
+        "import sys; from netmark.cli import app\n"
         "for kind in 'schemes', 'attacks', 'archs', 'datasets': app(['list', kind, '--json'], standalone_mode=False)\n"
         "assert 'torch' not in sys.modules"
     )

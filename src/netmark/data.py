@@ -34,6 +34,9 @@ class Images:
     def __add__(self, other: "Images") -> "Images":
         return Images(torch.cat([self.pixels, other.pixels]), torch.cat([self.labels, other.labels]))
 
+    def to(self, device: torch.device) -> "Images":
+        return Images(self.pixels.to(device), self.labels.to(device))
+
     @property
     def shape(self) -> Shape:
         _, channels, height, width = self.pixels.shape

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from netmark.data import Images, describe, floats
 from netmark.errors import NetmarkError, first_line
+from netmark.framing import Framing
 from netmark.records import Record
 
 M = TypeVar("M", bound=nn.Module)
@@ -26,6 +27,7 @@ class Spec(Record):
     classes: tuple[str, ...]
     mean: tuple[float, ...]
     std: tuple[float, ...]
+    framing: Framing = Framing()
 
 
 class Classifier(nn.Module):

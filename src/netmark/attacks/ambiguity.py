@@ -10,7 +10,6 @@ from netmark.attacks.piracy import own_key
 from netmark.attacks.steal import Steal
 from netmark.model import predict
 from netmark.schemes._adversarial import pushed
-from netmark.schemes._verdicts import with_ordinary_images
 from netmark.schemes.abstract import Abstract
 
 
@@ -32,4 +31,4 @@ class Ambiguity(Attack):
             forged.pixels[wrong] = pushed(model, forged[wrong], -2 / 255)
         key = key.claiming(images=forged.pixels).keeping(triggers=forged.pixels)
         change = float(((forged.pixels.float() - seeds) / 255).square().mean())
-        yield Loot(model, claim=with_ordinary_images(key, model, thief.own), details={"mean_squared_change": change})
+        yield Loot(model, claim=key, details={"mean_squared_change": change})

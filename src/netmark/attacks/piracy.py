@@ -11,7 +11,7 @@ from netmark.attacks.fine_tune import FineTune
 from netmark.attacks.steal import Steal
 from netmark.key import Key
 from netmark.schemes import Job, Scheme
-from netmark.schemes._verdicts import with_ordinary_images
+from netmark.schemes._verdicts import blank_key
 
 
 class Piracy(Attack):
@@ -27,9 +27,8 @@ class Piracy(Attack):
         model = copy.deepcopy(Steal(share=self.share).stolen(thief))
         recipe = tuning.recipe(thief).but(min_steps=scheme.steps)
         key = scheme.embed(Job(model, thief.data, tuning.images(thief), recipe, scheme.budget), own_key(thief, scheme))
-        yield Loot(model, claim=with_ordinary_images(key, model, thief.own))
+        yield Loot(model, claim=key)
 
 
 def own_key(thief: Thief, scheme: Scheme) -> Key:
-    secret = (thief.stream / "secret").seed
-    return Key(scheme.name, scheme.model_dump(mode="json"), thief.classes, thief.own.shape, secret)
+    return blank_key(scheme, thief.model, thief.data, (thief.stream / "secret").seed, trained=True)

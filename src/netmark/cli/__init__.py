@@ -3,9 +3,10 @@
 import atexit
 import gc
 
-from netmark.cli.commands import app
+from netmark.cli import auditing, listing, marking, proving  # noqa: F401  # each adds its commands
+from netmark.cli.app import app
 
-__all__ = ["main"]
+__all__ = ["app", "main"]
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """Marking a model."""
 
 import copy
+import secrets
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -20,7 +21,7 @@ from netmark.model import accuracy, best_device, unfrozen
 from netmark.owner.training import adjusted
 from netmark.owner.verifying import verify
 from netmark.schemes import Job, Scheme
-from netmark.schemes._verdicts import with_ordinary_images
+from netmark.schemes._verdicts import blank_key
 from netmark.suspects import as_suspect
 from netmark.training import Recipe, fit, seeded, tuning_recipe
 
@@ -74,9 +75,9 @@ def embed(
 
         progress.note(f"Embedding {method.name}")
         job = Job(marked, loaded, loaded.train, plan, method.budget if budget is None else budget)
-        made = Key(method.name, method.model_dump(mode="json"), loaded.classes, loaded.shape)
+        made = blank_key(method, marked, loaded, secret or secrets.token_bytes(32), trained=trained)
         with unfrozen(marked):
-            made = method.embed(job, made if secret is None else replace(made, secret=secret))
+            made = method.embed(job, made)
     made = _accepted(method, job, made, unmarked)
 
     if key is not None:
@@ -126,7 +127,6 @@ def _accepted(scheme: Scheme, job: Job, key: Key, unmarked: nn.Module | None) ->
     marked, data = job.model, job.data
     if not does_the_task(marked, data):
         raise NetmarkError("The marked model scores near chance. Nothing was saved. Train longer or at a lower rate.")
-    key = with_ordinary_images(key, marked, data.train)
     verdict = verify(marked, key)
     if verdict.outcome != "detected" or (verdict.recall is not None and verdict.recall < _LEAST_RECALL):
         recall = "" if verdict.recall is None else f", recall {verdict.recall:.0%}"

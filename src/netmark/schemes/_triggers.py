@@ -2,6 +2,8 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import ClassVar
 
 import torch
@@ -12,6 +14,7 @@ from netmark import stats
 from netmark.data import Data, Images, floats
 from netmark.errors import KeyRejected, NetmarkError
 from netmark.key import Key
+from netmark.model import device_of
 from netmark.schemes._base import Finding, Job, Scheme
 from netmark.suspects import Suspect
 from netmark.training import Objective
@@ -22,8 +25,16 @@ MOST_TRIGGERS = 100_000
 class Carrying(Objective):
     """Adds some triggers to every batch, and as many of the `look_alikes`, which must not act as triggers."""
 
+    replayable = True
+
     def __init__(self, triggers: Images, per_step: int, look_alikes: Images | None = None) -> None:
         self.triggers, self.per_step, self.look_alikes = triggers, per_step, look_alikes
+
+    @contextmanager
+    def attached(self, model: nn.Module) -> Iterator[None]:
+        self.triggers = self.triggers.to(device_of(model))
+        self.look_alikes = self.look_alikes and self.look_alikes.to(device_of(model))
+        yield
 
     def extra(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """This step's triggers and their labels. They are never augmented."""
@@ -38,7 +49,7 @@ class Carrying(Objective):
 
 
 def picked(images: Images, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    chosen = images[torch.randint(len(images), (count,))]
+    chosen = images[torch.randint(len(images), (count,), device=images.labels.device)]
     return floats(chosen.pixels.to(device)), chosen.labels.to(device)
 
 

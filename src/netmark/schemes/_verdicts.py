@@ -7,15 +7,16 @@ import torch
 from torch import nn
 
 from netmark import registry, stats
-from netmark.data import Images
+from netmark.data import Data, Images
 from netmark.errors import Inconclusive, KeyRejected, NetmarkError
 from netmark.key import Key
-from netmark.model import predict
+from netmark.model import predict, spec_of
 from netmark.records import Verdict
 from netmark.schemes._base import Challenge, Scheme
 from netmark.suspects import Suspect
 
 _ABOVE_CHANCE = 0.01
+_ORDINARY_VALUES = 30_000_000
 
 
 def scheme_of(key: Key) -> Scheme:
@@ -29,15 +30,25 @@ def scheme_of(key: Key) -> Scheme:
     return scheme
 
 
+def blank_key(scheme: Scheme, model: nn.Module, data: Data, secret: bytes, *, trained: bool) -> Key:
+    """A key before any mark: everyday images, and the model's preprocessing where it is known.
+
+    A verifier maps a suspect's labels and finds its preprocessing with these. They are part of the claim, so those
+    choices owe nothing to the labels or signs, and a forger cannot steer them.
+    """
+    key = Key(scheme.name, scheme.model_dump(mode="json"), data.classes, data.shape, secret)
+    count = max(60, min(4 * len(data.classes), _ORDINARY_VALUES // math.prod(data.shape)))
+    sample = data.train.balanced(3 * count, key.stream / "ordinary")
+    known = (sample[predict(model, sample.pixels) == sample.labels] if trained else sample).balanced(count)
+    key = key.claiming(ordinary=known.pixels, ordinary_labels=known.labels)
+    if spec := spec_of(model):
+        uncropped = torch.tensor(spec.framing.uncropped(*spec.shape[1:]))
+        key = key.claiming(mean=torch.tensor(spec.mean), std=torch.tensor(spec.std), uncropped=uncropped)
+    return key
+
+
 def ordinary(key: Key) -> Images:
-    """Everyday images that the marked model gets right. They can stop a test, and never add evidence."""
-    return Images(key.extras["ordinary"], key.extras["ordinary_labels"])
-
-
-def with_ordinary_images(key: Key, marked: nn.Module, images: Images) -> Key:
-    sample = images.balanced(200, key.stream / "ordinary")
-    known = sample[predict(marked, sample.pixels) == sample.labels].balanced(60)
-    return key.keeping(ordinary=known.pixels, ordinary_labels=known.labels)
+    return Images(key.claim["ordinary"], key.claim["ordinary_labels"])
 
 
 def judge(suspect: Suspect, key: Key, alpha: float | None = None, challenge: Challenge | None = None) -> Verdict:

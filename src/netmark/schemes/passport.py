@@ -23,6 +23,7 @@ from netmark.model import accuracy, evaluating, layers_in_order, run
 from netmark.records import Details
 from netmark.schemes._base import Finding, Job
 from netmark.schemes._triggers import Carrying
+from netmark.schemes._verdicts import ordinary
 from netmark.schemes.abstract import Abstract
 from netmark.suspects import Suspect
 from netmark.training import Objective
@@ -69,7 +70,7 @@ class Passport(Abstract):
         passports = self.passports(model, key)
         agree = passports.signed_scales() > 0
         with passports.inserted():
-            private = accuracy(model, Images(key.extras["ordinary"], key.extras["ordinary_labels"]))
+            private = accuracy(model, ordinary(key))
         return {
             "signature_match": float(agree.float().mean()),
             "signature_log10_p": stats.binomial_tail(int(agree.sum()), len(agree), 0.5),

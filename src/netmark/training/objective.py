@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,6 +19,15 @@ class Objective:
     """Label smoothing. The loop sets it from the recipe."""
     progress = 1.0
     """The share of training that is done. The loop sets it before each step."""
+    replayable: ClassVar[bool] = True
+    """Whether a GPU may record one step and replay it. Subclasses must say so themselves.
+
+    Then `loss` has to do the same tensor operations every time, all on the model's device: no `progress`, no Python
+    randomness or state, no shape or branch that depends on a tensor's values, and no copy to or from the CPU.
+    """
+
+    def __init_subclass__(cls) -> None:
+        cls.replayable = vars(cls).get("replayable", False)
 
     def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
         return self.task_loss(model(pixels), labels)

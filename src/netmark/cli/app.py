@@ -1,0 +1,29 @@
+"""The application, and the options that its commands share.
+
+Each command imports torch only through the twin that it calls, so `--help` and `list` answer at once.
+"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Option
+
+app = typer.Typer(
+    help="Watermark an image classifier, prove ownership from its answers, and test the mark against thieves.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # they could print local variables, and those hold the secret
+    rich_markup_mode=None,
+)
+
+Data = Annotated[str, Option(help="A path or a data set's name.")]
+Aux = Annotated[str | None, Option(help="The thief's unlabelled images. By default a stand-in is generated.")]
+Key = Annotated[Path, Option(help="The key file.")]
+Folder = Annotated[Path, Option(help="The folder for report.html and results.csv.")]
+Set = Annotated[list[str] | None, Option("--set", metavar="OPTION=VALUE", help="See `netmark list KIND NAME`.")]
+Train = Annotated[list[str] | None, Option("--train", metavar="FIELD=VALUE", help="Change the training recipe.")]
+Epochs = Annotated[float | None, Option(help="Passes over the data. By default the recipe decides.")]
+Recipe = Annotated[str, Option(help="fast, or thesis for the long recipes of Lederer's thesis.")]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, help="Seeds training. Keys never depend on it.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON value.")]

@@ -1,0 +1,102 @@
+"""The commands that play the thief."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import netmark
+from netmark import registry
+from netmark.cli.app import Aux, Data, Folder, Json, Key, Seed, Set, app
+from netmark.cli.console import accuracies, settings, show, working
+
+if TYPE_CHECKING:
+    from netmark.records import Audit
+
+
+@app.command()
+def demo(out: Folder = Path("netmark-demo"), as_json: Json = False) -> None:
+    """Train, mark, verify and audit a model on real digits."""
+    with working():
+        result = netmark.demo(out)
+    _show_audit(result, out, as_json, "Honest model")
+
+
+@app.command()
+def attack(
+    model: Annotated[Path, Argument(help="The model to attack.")],
+    name: Annotated[str, Option("--with", help="See `netmark list attacks`.")],
+    data: Data,
+    out: Annotated[Path, Option(help="The attacked model to write.")],
+    aux: Aux = None,
+    options: Set = None,
+    seed: Seed = 0,
+    as_json: Json = False,
+) -> None:
+    """Attack a model as a thief would, without its key."""
+    with working():
+        method = registry.resolve("attacks", name, settings(options))
+        result = netmark.attack(model, method, data, aux, out=out, seed=seed)
+    show(
+        as_json,
+        {"accuracy": result.accuracy, "accuracy_before": result.accuracy_before, "model": str(out), **result.details},
+        accuracies(result.accuracy, result.accuracy_before),
+        *(
+            f"{fact.replace('_', ' ').capitalize()}: {value}"
+            for fact, value in result.details.items()
+            if fact not in ("curve", "thief")
+        ),
+        f"Model: {out}",
+    )
+
+
+@app.command()
+def audit(
+    marked: Annotated[Path, Argument(help="The marked model.")],
+    key: Key,
+    data: Data,
+    out: Folder,
+    aux: Aux = None,
+    suite: Annotated[str, Option(help="quick, thesis or lee.")] = "quick",
+    control: Annotated[
+        Path | None, Option(help="An unmarked model to compare with. By default one is trained.")
+    ] = None,
+    share: Annotated[float, Option(help="The share of the test set that the thief holds.")] = 0.5,
+    seed: Seed = 0,
+    show_triggers: Annotated[bool, Option("--show-triggers", help="Put secret triggers in the report.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Run a suite of attacks on a marked model and write a report."""
+    with working():
+        result = netmark.audit(
+            marked,
+            key,
+            data,
+            aux,
+            suite=suite,
+            out=out,
+            control=control,
+            share=share,
+            seed=seed,
+            show_triggers=show_triggers,
+        )
+    _show_audit(result, out, as_json, "Unmarked control")
+
+
+def _show_audit(result: "Audit", out: Path, as_json: bool, control: str) -> None:
+    from netmark.stats import written
+
+    rows = [("Marked model", result.marked), (control, result.control)]
+    rows += [(f"After {record.label}", record.result.marked) for record in result.attacks if record.result]
+    width = max(len(label) for label, _ in rows)
+    show(
+        as_json,
+        result.model_dump(mode="json") | {"report": str(out / "report.html")},
+        *(
+            f"{label:{width}}  {score.verdict.outcome:12}  accuracy {score.accuracy:6.2%}  "
+            f"p {written(score.verdict.log10_p)}"
+            for label, score in rows
+        ),
+        result.conclusion,
+        f"Report: {out / 'report.html'}",
+    )
