@@ -2,8 +2,9 @@
 
 import os
 import secrets
+import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -31,9 +32,26 @@ def check_target(path: PathLike, *, secret: bool = False) -> Path:
             raise NetmarkError(f"{target} exists, and a key is never overwritten. Choose another path.")
         if target.is_dir():
             raise NetmarkError(f"{target} is a folder. Give the path of a file.")
-        folder = next(parent for parent in target.absolute().parents if parent.exists())
-        with tempfile.TemporaryDirectory(prefix=".netmark-", dir=folder) as trial:
-            _publish(Path(trial, "trial"), b"", secret)
+        _try_beside(target, secret)
+    return target
+
+
+def check_folder(path: PathLike, replacing: Collection[str] = ()) -> Path:
+    """Refuse a path that `writing_folder` would fail on. Call it before long work; it leaves nothing behind."""
+    target = Path(path).expanduser().resolve()
+    with _explained(target):
+        if is_key(target):
+            raise NetmarkError(f"{path} exists, and a key is never overwritten. Choose another path.")
+        if target.exists() and not target.is_dir():
+            raise NetmarkError(f"{path} is a file, but this output is a folder. Choose another path.")
+        if target == Path.cwd() or target.is_mount():
+            raise NetmarkError(f"{path} is the current folder or a mount point. Name a new folder inside it.")
+        for entry in sorted(target.iterdir()) if target.exists() else ():
+            if is_key(entry):
+                raise NetmarkError(f"{path} holds {entry.name}, and a key is never overwritten. Choose another path.")
+            if entry.name not in replacing or not entry.is_file():
+                raise NetmarkError(f"{path} holds {entry.name}, which would be lost. Give a new or empty folder.")
+        _try_beside(target, secret=False)
     return target
 
 
@@ -53,8 +71,44 @@ def write(path: PathLike, content: bytes, *, secret: bool = False) -> None:
         _publish(target, content, secret)
 
 
+@contextmanager
+def writing_folder(path: PathLike, replacing: Collection[str] = ()) -> Iterator[Path]:
+    """Gives an empty folder to fill, which appears at `path` complete, or not at all if the block fails.
+
+    A folder already there is replaced only if it holds nothing but files named in `replacing`, and no key.
+    """
+    target = check_folder(path, replacing)
+    draft, old = _draft(target), _draft(target)
+    with _explained(target):
+        draft.mkdir(parents=True)
+        try:
+            yield draft
+            for entry in (*draft.rglob("*"), draft):
+                _sync(entry)
+            check_folder(path, replacing)  # filling the draft may have taken long
+            if target.exists():
+                target.rename(old)
+            draft.rename(target)
+            _sync(target.parent)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)
+            shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(old, ignore_errors=True)
+
+
+def _try_beside(target: Path, secret: bool) -> None:
+    folder = next(parent for parent in target.absolute().parents if parent.exists())
+    with tempfile.TemporaryDirectory(prefix=".netmark-", dir=folder) as trial:
+        _publish(Path(trial, "trial"), b"", secret)
+
+
+def _draft(target: Path) -> Path:
+    return target.with_name(f".netmark-{secrets.token_hex(8)}.part")
+
+
 def _publish(target: Path, content: bytes, secret: bool) -> None:
-    draft = target.with_name(f".netmark-{secrets.token_hex(8)}.part")
+    draft = _draft(target)
     mode = 0o600 if secret else 0o666
     try:
         with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
@@ -65,12 +119,16 @@ def _publish(target: Path, content: bytes, secret: bool) -> None:
         (os.link if secret else os.replace)(draft, target)
     finally:
         draft.unlink(missing_ok=True)
+    _sync(target.parent)
+
+
+def _sync(path: Path) -> None:
     if os.name == "posix":  # Windows cannot open a folder
-        folder = os.open(target.parent, os.O_RDONLY)
+        handle = os.open(path, os.O_RDONLY)
         try:
-            os.fsync(folder)
+            os.fsync(handle)
         finally:
-            os.close(folder)
+            os.close(handle)
 
 
 @contextmanager

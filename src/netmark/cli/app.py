@@ -17,6 +17,13 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+Arch = Annotated[
+    str | None,
+    Option(
+        help="The architecture of a bare checkpoint: a name such as timm:resnet18 or package.module:Class, "
+        "or a .toml file that also gives its preprocessing and class names."
+    ),
+]
 Data = Annotated[str, Option(help="A path or a data set's name.")]
 Aux = Annotated[str | None, Option(help="The thief's unlabelled images. By default a stand-in is generated.")]
 Key = Annotated[Path, Option(help="The key file.")]

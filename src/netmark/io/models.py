@@ -17,6 +17,7 @@ FORMAT = 1
 _TAG = "netmark-model"
 
 ModelLike = nn.Module | files.PathLike
+ArchLike = nn.Module | files.PathLike
 
 
 class _Header(tensorfile.Header):
@@ -37,7 +38,17 @@ def save(model: nn.Module, path: files.PathLike) -> None:
     files.write(path, tensorfile.pack(_TAG, header.model_dump_json(), model.state_dict()))
 
 
-def load(path: files.PathLike, arch: nn.Module | None = None) -> nn.Module:
+def check_target(model: nn.Module, path: files.PathLike) -> None:
+    """Refuse a path that `save` would fail on. Call it before long work."""
+    files.check_target(path)
+
+
+def suffix(model: nn.Module) -> str:
+    """How the name of a saved copy ends: with nothing if it is a folder."""
+    return ".safetensors"
+
+
+def load(path: files.PathLike, arch: ArchLike | None = None) -> nn.Module:
     """A module in eval mode, on the CPU, that maps float NCHW pixels in [0, 1] to logits.
 
     For a model of your own class, give an instance as `arch`. A copy of it takes the weights.
@@ -60,16 +71,16 @@ def load(path: files.PathLike, arch: nn.Module | None = None) -> nn.Module:
     return model.eval()
 
 
-def as_model(model: ModelLike) -> nn.Module:
+def as_model(model: ModelLike, arch: ArchLike | None = None) -> nn.Module:
     """A module as it is; a file loaded onto the best device."""
-    return model if isinstance(model, nn.Module) else load(model).to(best_device())
+    return model if isinstance(model, nn.Module) else load(model, arch).to(best_device())
 
 
-def _rebuilt(header: _Header, arch: nn.Module | None, file: Path) -> nn.Module:
+def _rebuilt(header: _Header, arch: ArchLike | None, file: Path) -> nn.Module:
     model: nn.Module
     if header.spec:
         model = build(header.spec)
-    elif arch is not None:
+    elif isinstance(arch, nn.Module):
         model = copy.deepcopy(arch).cpu()
     else:
         raise NetmarkError(
