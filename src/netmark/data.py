@@ -1,7 +1,8 @@
-"""Labelled images in memory: 8-bit, NCHW, decoded once."""
+"""Labelled images: 8-bit, NCHW, decoded once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from math import prod
 
 import numpy as np
 import torch
@@ -10,36 +11,71 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from netmark.errors import NetmarkError
+from netmark.stored import Stored
 from netmark.streams import Stream
 
 Shape = tuple[int, int, int]
 """Channels, height, width."""
 
+SMALL_BYTES = 32 * 2**20
+"""Images from disk that take no more than this are read at once, and kept in memory."""
+
 _PUBLIC = Stream(b"netmark splits")
 
 
-@dataclass(frozen=True)
 class Images:
-    pixels: Tensor
-    """uint8, NCHW."""
-    labels: Tensor
-    """int64 class indices; or, for training on another model's scores, a row of probabilities for each image."""
+    """Pixels in memory or on disk, with their labels. Selecting and adding leave a large set on disk."""
+
+    def __init__(self, pixels: Tensor | Stored, labels: Tensor) -> None:
+        small = isinstance(pixels, Stored) and prod(pixels.shape) <= SMALL_BYTES
+        self._pixels = _read(pixels) if small else pixels
+        self.labels = labels
+        """int64 class indices; or, for training on another model's scores, a row of probabilities for each image."""
+
+    @property
+    def in_memory(self) -> bool:
+        return isinstance(self._pixels, Tensor)
+
+    @property
+    def pixels(self) -> Tensor:
+        """uint8, NCHW. Unless `in_memory`, each use reads a fresh copy of them all: prefer `take` or `batches`."""
+        return _read(self._pixels)
+
+    def take(self, index: Tensor) -> Tensor:
+        """The pixels at these positions: on their own device if `in_memory`, and otherwise on the CPU."""
+        if isinstance(self._pixels, Tensor):
+            return self._pixels.index_select(0, index.to(self._pixels.device))
+        return self._pixels[index].read()
+
+    def batches(self, size: int) -> Iterator[Tensor]:
+        """What `pixels.split(size)` gives, with only one batch read at a time."""
+        if isinstance(self._pixels, Tensor):
+            return iter(self._pixels.split(size))
+        return map(self.take, torch.arange(len(self)).split(size))
+
+    def relabelled(self, labels: Tensor) -> "Images":
+        return Images(self._pixels, labels)
 
     def __len__(self) -> int:
-        return len(self.pixels)
+        return self._pixels.shape[0]
 
     def __getitem__(self, index: slice | Tensor | NDArray[np.int64]) -> "Images":
-        return Images(self.pixels[index], self.labels[index])
+        rows = index if isinstance(index, slice) else torch.as_tensor(index)
+        return Images(self._pixels[rows], self.labels[rows])
 
     def __add__(self, other: "Images") -> "Images":
-        return Images(torch.cat([self.pixels, other.pixels]), torch.cat([self.labels, other.labels]))
+        labels = torch.cat([self.labels, other.labels])
+        if self.in_memory and other.in_memory:
+            return Images(torch.cat([self.pixels, other.pixels]), labels)
+        return Images(Stored.of(self._pixels) + Stored.of(other._pixels), labels)
 
     def to(self, device: torch.device) -> "Images":
+        """All of them in that device's memory."""
         return Images(self.pixels.to(device), self.labels.to(device))
 
     @property
     def shape(self) -> Shape:
-        _, channels, height, width = self.pixels.shape
+        _, channels, height, width = self._pixels.shape
         return channels, height, width
 
     def sample(self, count: int, stream: Stream = _PUBLIC) -> "Images":
@@ -66,6 +102,8 @@ class Data:
     name: str = "data"
     mirrors: bool = False
     """Whether an image keeps its class when flipped left to right, so that training may flip it."""
+    lacking: tuple[str, ...] = ()
+    """The classes that a model has and the source does not."""
 
     @classmethod
     def holding_out(cls, images: Images, classes: Sequence[str], name: str = "data") -> "Data":
@@ -91,12 +129,16 @@ class Data:
             )
         return test[:cut], test[max(cut, len(test) // 2) :]
 
-    def ordered_as(self, classes: Sequence[str]) -> "Data":
-        """The same data with its labels renumbered to follow `classes`, which hold all of its names."""
-        position = {name: index for index, name in enumerate(classes)}
-        table = torch.tensor([position[name] for name in self.classes])
-        train, test = (Images(part.pixels, table[part.labels]) for part in (self.train, self.test))
-        return replace(self, train=train, test=test, classes=tuple(classes))
+    def renumbered(self, positions: Sequence[int], classes: Sequence[str]) -> "Data":
+        """The same images under other classes: class `i` becomes `classes[positions[i]]`."""
+        table, kept = torch.tensor(positions), set(positions)
+        train, test = (part.relabelled(table[part.labels]) for part in (self.train, self.test))
+        lacking = tuple(name for index, name in enumerate(classes) if index not in kept)
+        return replace(self, train=train, test=test, classes=tuple(classes), lacking=lacking or self.lacking)
+
+
+def _read(pixels: Tensor | Stored) -> Tensor:
+    return pixels.read() if isinstance(pixels, Stored) else pixels
 
 
 def numbered(count: int) -> tuple[str, ...]:

@@ -17,15 +17,15 @@ def load_pair(model: ModelLike, data: DataLike) -> tuple[nn.Module, Data]:
     """The model, and the data with its labels numbered as the model's outputs are."""
     module = as_model(model)
     spec = spec_of(module)
-    loaded = load_data(data, spec.shape if spec else None)
-    count = count_classes(module, loaded.train.pixels)
+    loaded = load_data(data, spec.shape, spec.framing) if spec else load_data(data)
+    count = count_classes(module, loaded.train[:2].pixels)
     if count != len(loaded.classes):
         raise NetmarkError(
             f"The model has {count} classes, but {loaded.name} has {len(loaded.classes)}. "
             "Give the model and the data that belong together."
         )
     if spec and set(spec.classes) == set(loaded.classes) and len(set(spec.classes)) == count:
-        return module, loaded.ordered_as(spec.classes)
+        return module, loaded.renumbered([spec.classes.index(name) for name in loaded.classes], spec.classes)
     if spec and spec.classes != numbered(count):
         return module, replace(loaded, classes=spec.classes)
     return module, loaded

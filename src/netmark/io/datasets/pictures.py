@@ -1,10 +1,13 @@
 """Decoding pictures of any size and mode into one array."""
 
 import io
+import struct
+from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from math import prod
+from pathlib import Path
 from statistics import median_low
 
 import numpy as np
@@ -16,27 +19,44 @@ from torch import Tensor
 from netmark import progress
 from netmark.data import Shape, describe
 from netmark.errors import NetmarkError
+from netmark.framing import Framing
+from netmark.io.datasets import cache
 from netmark.io.datasets.source import MAX_PICTURE_PIXELS, Picture, check_size, listed, reading
+from netmark.stored import PixelFile, Stored
 
 DEFAULT_SIDE = 224
 
 _FORMATS = ("JPEG", "PNG", "BMP", "PPM", "GIF", "TIFF", "WEBP", "AVIF")
 """Pillow's other formats include EPS, which it opens by running Ghostscript."""
 _SURVEYED = 1000
-_BATCH = 64
+_BATCH = 16
+_SHAPE = struct.Struct("<3I")
+_REVISION = 1
+"""Raise it when decoding changes, so that nothing decoded the old way is taken from the cache."""
 
 
-def decode(pictures: list[Picture], shape: Shape | None, resizable: bool) -> Tensor:
-    """Pictures that all have one shape keep it unless `resizable`. Others are squashed to `shape`, or to a default."""
-    if not (shape and resizable):
-        shapes = _survey(pictures)
-        if not resizable and len(set(shapes)) == 1:
-            pixels, altered = _decode_all(pictures, shapes[0])
-            if not altered:
-                return pixels
-            del pixels
-        shape = shape or _typical(shapes)
-    return _decode_all(pictures, shape)[0]
+def decode(pictures: list[Picture], shape: Shape | None, framing: Framing, resizable: bool) -> Tensor | Stored:
+    """Pictures that all have one shape keep it unless `resizable`. Others are framed to `shape`, or to a default."""
+    if resizable and all(isinstance(picture.content, Path) for picture in pictures):
+        return _cached(pictures, shape, framing)
+    shapes = _survey(pictures)
+    if not resizable and len(set(shapes)) == 1:
+        pixels, altered = _in_memory(pictures, shapes[0], Framing())
+        if not altered:
+            return pixels
+        del pixels
+    return _in_memory(pictures, shape or _typical(shapes), framing)[0]
+
+
+def _cached(pictures: list[Picture], shape: Shape | None, framing: Framing) -> Stored:
+    files = cache.fingerprint(picture.name for picture in pictures)
+    if shape is None:  # kept too, since Pillow decodes a PNG to find its rotation
+        note = cache.entry(f"shape {files}", _SHAPE.size, lambda: [_SHAPE.pack(*_typical(_survey(pictures)))])
+        shape = _SHAPE.unpack_from(note.read_bytes())
+    key = f"pixels {_REVISION} {Image.__version__} {files} {tuple(shape)} {framing.model_dump_json()}"
+    size = len(pictures) * prod(shape)
+    path = cache.entry(key, size, lambda: (part.tobytes() for part in _decoded(pictures, shape, framing, set())))
+    return Stored.of(PixelFile(path, (len(pictures), *shape)))
 
 
 def _survey(pictures: list[Picture]) -> list[Shape]:
@@ -55,33 +75,47 @@ def _typical(shapes: list[Shape]) -> Shape:
     return max(channels), min(median_low(heights), DEFAULT_SIDE), min(median_low(widths), DEFAULT_SIDE)
 
 
-def _decode_all(pictures: list[Picture], shape: Shape) -> tuple[Tensor, bool]:
+def _in_memory(pictures: list[Picture], shape: Shape, framing: Framing) -> tuple[Tensor, bool]:
     """The pixels, and whether any picture had another shape."""
     check_size(len(pictures) * prod(shape), f"{len(pictures):,} pictures of {describe(shape)}")
     with reading(f"{len(pictures):,} pictures", "Use fewer or smaller images."):
         pixels = np.empty((len(pictures), *shape), np.uint8)
     found: set[Shape] = set()
+    for index, part in enumerate(_decoded(pictures, shape, framing, found)):
+        pixels[index * _BATCH :][: len(part)] = part
+    return torch.from_numpy(pixels), found != {shape}
+
+
+def _decoded(pictures: list[Picture], shape: Shape, framing: Framing, found: set[Shape]) -> Iterator[NDArray[np.uint8]]:
+    """The pixels, batch by batch. `found` collects the pictures' own shapes."""
     unreadable: list[str] = []
 
-    def fill(start: int) -> None:
-        for index, picture in enumerate(pictures[start : start + _BATCH], start):
+    def batch(start: int) -> NDArray[np.uint8]:
+        chosen = pictures[start : start + _BATCH]
+        pixels = np.empty((len(chosen), *shape), np.uint8)
+        for picture, target in zip(chosen, pixels, strict=True):
             try:
                 with _opened(picture) as image:
-                    found.add(_draw(image, pixels[index]))
+                    found.add(_draw(image, target, framing))
             except (NetmarkError, Image.DecompressionBombError):
                 unreadable.append(f"{picture.name} (over {MAX_PICTURE_PIXELS:,} pixels)")
             except Exception:  # Pillow raises many types on damaged files
                 unreadable.append(picture.name)
+        return pixels
 
-    starts = range(0, len(pictures), _BATCH)
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(progress.track(pool.map(fill, starts), "Decoding pictures", len(starts)))
+    starts, threads = range(0, len(pictures), _BATCH), torch.get_num_threads()
+    with ThreadPoolExecutor(threads) as pool:
+        ahead: deque[Future[NDArray[np.uint8]]] = deque()  # short, or a slow disk would let batches pile up
+        for start in progress.track(starts, "Decoding pictures", len(starts)):
+            ahead.append(pool.submit(batch, start))
+            if len(ahead) > 2 * threads:
+                yield ahead.popleft().result()
+        yield from (future.result() for future in ahead)
     if unreadable:
         raise NetmarkError(
             f"Cannot read {len(unreadable):,} of {len(pictures):,} pictures: {listed(sorted(unreadable), 20)}. "
             "Remove them, or save them again as JPEG or PNG."
         )
-    return torch.from_numpy(pixels), found != {shape}
 
 
 @contextmanager
@@ -100,10 +134,10 @@ def _shape(image: Image.Image) -> Shape:
     return 1 if Image.getmodebase(image.mode) == "L" else 3, image.height, image.width
 
 
-def _draw(image: Image.Image, target: NDArray[np.uint8]) -> Shape:
-    """Fill `target` with the picture, and return the shape that it was decoded at."""
+def _draw(image: Image.Image, target: NDArray[np.uint8], framing: Framing) -> Shape:
+    """Fill `target` with the picture, and return its own upright shape."""
     channels, height, width = target.shape
-    image.draft(None, (2 * max(height, width),) * 2)  # a much larger JPEG is decoded at a fraction of its size
+    # No `draft`: a JPEG decoded at a fraction of its size is quicker, but is not what the model's own library sees.
     ImageOps.exif_transpose(image, in_place=True)
     original = _shape(image)
     if image.mode == "F":
@@ -112,7 +146,11 @@ def _draw(image: Image.Image, target: NDArray[np.uint8]) -> Shape:
         image = Image.fromarray(np.rint(np.asarray(image) / 257).clip(0, 255).astype(np.uint8))
     if image.mode != (mode := "L" if channels == 1 else "RGB"):
         image = (image.convert("RGBA") if image.has_transparency_data else image).convert(mode)
-    if image.size != (width, height):
-        image = image.resize((width, height), Image.Resampling.BILINEAR)
+    tall, wide = framing.resized((image.height, image.width), (height, width))
+    if tall * wide > MAX_PICTURE_PIXELS:
+        raise NetmarkError("a thin strip grows without bound when its shorter side is enlarged")
+    top, left = framing.margin(tall, height), framing.margin(wide, width)
+    image = image.resize((wide, tall), Image.Resampling[framing.interpolation.upper()])
+    image = image.crop((left, top, left + width, top + height))
     target[:] = np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
     return original

@@ -30,6 +30,7 @@ class Picture(NamedTuple):
     """An image that is not decoded yet."""
 
     name: str
+    """For a file, its path."""
     content: "Path | bytes | Image"
 
 

@@ -1,0 +1,99 @@
+"""The folder that keeps decoded pictures between runs. An entry is its content, then a checksum."""
+
+import hashlib
+import os
+import secrets
+import shutil
+import time
+import zlib
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from netmark.errors import NetmarkError
+
+KEPT_BYTES = 20 * 2**30
+"""The most that older entries may take when a new one is made."""
+_DAY = 24 * 3600
+_KEPT_SECONDS = {".decoded": 30 * _DAY, ".decoding": _DAY}
+_BLOCK = 2**20
+
+
+def folder() -> Path:
+    if setting := os.environ.get("NETMARK_CACHE"):
+        return Path(setting).expanduser().absolute()
+    return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "netmark").expanduser()
+
+
+def fingerprint(paths: Iterable[str]) -> str:
+    """Changes when a file is added, removed, moved or written, also by a tool that restores its time."""
+    digest = hashlib.sha256()
+    for path in map(Path, paths):
+        digest.update(os.fsencode(path.absolute()) + b"\0")
+        with suppress(OSError):  # decoding names the unreadable ones
+            status = path.stat()
+            digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\0".encode())
+    return digest.hexdigest()
+
+
+def entry(key: str, size: int, content: Callable[[], Iterable[bytes]]) -> Path:
+    """A file that starts with the `size` bytes of `content`, which is called only if no whole copy is there."""
+    path = folder() / f"netmark-{hashlib.sha256(key.encode()).hexdigest()[:40]}.decoded"
+    if not _is_whole(path, size):
+        try:
+            _make_room(path.parent, size)
+            _write(path, content())
+        except OSError as error:
+            raise _unusable(path.parent, error.strerror) from None
+    return path
+
+
+def _is_whole(path: Path, size: int) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        with suppress(OSError):
+            os.utime(path)  # marks it as in use
+        checksum = 0
+        for start in range(0, size, _BLOCK):
+            checksum = zlib.crc32(file.read(min(_BLOCK, size - start)), checksum)
+        return file.read(5) == checksum.to_bytes(4)
+    return False
+
+
+def _write(path: Path, content: Iterable[bytes]) -> None:
+    """Plain writes, because writing through a map to a full disk kills the process. Racing writers agree."""
+    draft, checksum = path.with_name(f"netmark-{secrets.token_hex(8)}.decoding"), 0
+    try:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            for part in content:
+                file.write(part)
+                checksum = zlib.crc32(part, checksum)
+            file.write(checksum.to_bytes(4))
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _make_room(root: Path, size: int) -> None:
+    """Delete what has long been unused, drafts that a killed run left, and the least recently used excess."""
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    found = []
+    for path in root.glob("netmark-*"):
+        with suppress(OSError):  # another run may be clearing up too
+            if path.suffix in _KEPT_SECONDS:
+                found.append((time.time() - path.stat().st_mtime, path.stat().st_size, path))
+    total = 0
+    for age, taken, path in sorted(found):
+        excess = path.suffix == ".decoded" and total + taken > KEPT_BYTES
+        if excess or age > _KEPT_SECONDS[path.suffix]:
+            with suppress(OSError):
+                path.unlink()
+        else:
+            total += taken
+    if size > (free := shutil.disk_usage(root).free):
+        raise _unusable(root, f"they take {size / 2**20:,.0f} MiB, and {free / 2**20:,.0f} MiB are free")
+
+
+def _unusable(root: Path, cause: str | None) -> NetmarkError:
+    return NetmarkError(
+        f"Cannot keep the decoded pictures in {root}: {cause}. Fix that, or set NETMARK_CACHE to another folder."
+    )

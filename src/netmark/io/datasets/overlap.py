@@ -1,0 +1,36 @@
+"""Test images that are also training images, which flatter every accuracy."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from netmark import progress
+from netmark.data import Data, Images
+from netmark.errors import NetmarkError
+from netmark.io.datasets.source import Split
+
+
+def refuse_same_files(splits: Sequence[Split], name: str) -> None:
+    """Links count as the files that they lead to."""
+    if len(splits) == 2 and (test := _files(splits[1])) and test <= _files(splits[0]):
+        raise NetmarkError(
+            f"The test pictures of {name} are the same files as its training pictures, so no accuracy could be "
+            "trusted. Give other test pictures, or none: a fifth of the rest is then held out."
+        )
+
+
+def note_copies(data: Data) -> None:
+    train = set(_hashes(data.train))
+    if copies := sum(image in train for image in _hashes(data.test)):
+        progress.note(
+            f"{copies:,} of the {len(data.test):,} test images of {data.name} are copies of training images. "
+            "Accuracy on them is overstated."
+        )
+
+
+def _files(split: Split) -> set[Path]:
+    pictures = split.images if isinstance(split.images, list) else []
+    return {picture.content.resolve() for picture in pictures if isinstance(picture.content, Path)}
+
+
+def _hashes(images: Images) -> list[int]:
+    return [hash(image.tobytes()) for batch in images.batches(64) for image in batch.numpy()]
