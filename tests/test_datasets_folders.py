@@ -106,11 +106,11 @@ def test_all_unreadable_files_are_named_at_once(tmp_path, monkeypatch):
 
 
 def test_bad_layouts(tmp_path):
-    fill(tmp_path, {"test/cat": 1, "test/Dog": 2, "val/cat": 3})
+    fill(tmp_path, {"test/cat": 1, "test/dogs": 2, "val/cat": 3})
     with pytest.raises(NetmarkError, match="no train folder"):
         load_data(tmp_path)
     fill(tmp_path, {"train/cat": 1, "train/dog": 2})
-    with pytest.raises(NetmarkError, match=r"\(Dog\) are not among the training classes \(cat, dog\)"):
+    with pytest.raises(NetmarkError, match=r"\(dogs\) are not among the training classes \(cat, dog\)"):
         load_data(tmp_path)
     with pytest.raises(NetmarkError, match="limit is 64 GiB"):
         load_pixels(tmp_path, (3, 10**5, 10**5))

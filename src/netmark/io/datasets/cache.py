@@ -13,7 +13,7 @@ from pathlib import Path
 from netmark.errors import NetmarkError
 
 KEPT_BYTES = 20 * 2**30
-"""The most that older entries may take when a new one is made."""
+"""When a new entry is made, those go that have more than this in entries used since."""
 _DAY = 24 * 3600
 _KEPT_SECONDS = {".decoded": 30 * _DAY, ".decoding": _DAY}
 _BLOCK = 2**20
@@ -83,7 +83,7 @@ def _make_room(root: Path, size: int) -> None:
                 found.append((time.time() - path.stat().st_mtime, path.stat().st_size, path))
     total = 0
     for age, taken, path in sorted(found):
-        excess = path.suffix == ".decoded" and total + taken > KEPT_BYTES
+        excess = path.suffix == ".decoded" and total > KEPT_BYTES
         if excess or age > _KEPT_SECONDS[path.suffix]:
             with suppress(OSError):
                 path.unlink()

@@ -9,6 +9,7 @@ import numpy as np
 
 from netmark.errors import NetmarkError
 from netmark.io.datasets.source import (
+    PICTURE_SUFFIXES,
     SPLITS,
     TEST_SPLITS,
     TRAIN_SPLITS,
@@ -20,9 +21,6 @@ from netmark.io.datasets.source import (
     split_in,
     visible,
 )
-
-_SUFFIXES = {".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".ppm", ".pgm", ".gif", ".tif", ".tiff", ".webp", ".avif"}
-_SUFFIXES |= {".heic", ".heif"}  # Pillow cannot read these, but photos must not be skipped as strays
 
 
 @dataclass(frozen=True)
@@ -74,7 +72,7 @@ def _scan(path: Path, ancestors: frozenset[Path]) -> _Folder:
         if entry.is_dir():
             if entry.resolve() not in ancestors and ((child := _scan(entry, ancestors)).loose or child.children):
                 folder.children.append(child)
-        elif entry.suffix.lower() in _SUFFIXES:
+        elif entry.suffix.lower() in PICTURE_SUFFIXES:
             folder.loose.append(Picture(str(entry), entry))
     return folder
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from netmark.data import numbered
 from netmark.errors import NetmarkError
+from netmark.io.datasets.names import positions
 from netmark.io.datasets.source import MAX_CLASSES, Split, listed
 
 
@@ -44,7 +45,8 @@ def _column(split: Split) -> NDArray[Any]:
     if labels is None:
         raise NetmarkError(
             "The images have no labels. Sort picture files into subfolders for at least 2 classes, "
-            "or give labels beside the images: y_train and y_test in an .npz, a label column, or (images, labels)."
+            "give a CSV file with the columns path and label, or give labels beside the images: "
+            "y_train and y_test in an .npz, a label column, or (images, labels)."
         )
     if labels.shape[:1] != (len(split.images),):
         raise NetmarkError(
@@ -85,8 +87,8 @@ def _in_order(names: list[str]) -> list[str]:
 
 
 def _positions(column: NDArray[np.str_], classes: Sequence[str]) -> NDArray[np.int64]:
-    position = {name: index for index, name in enumerate(classes)}
     names = column.tolist()
+    position = positions(list(set(names)), classes)
     if strangers := sorted(set(names) - position.keys()):
         raise NetmarkError(
             f"Some labels ({listed(strangers)}) are not among the training classes ({listed(classes)}). "

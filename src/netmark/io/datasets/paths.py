@@ -8,12 +8,14 @@ from netmark.io.catalogue import DATASETS, known_as
 from netmark.io.datasets.cifar import read_cifar
 from netmark.io.datasets.folders import read_folder
 from netmark.io.datasets.idx import IDX_NAME, read_idx
+from netmark.io.datasets.listing import read_listing
 from netmark.io.datasets.named import download, local_copy, read_digits
 from netmark.io.datasets.npz import read_npz
 from netmark.io.datasets.parquet import read_parquet
 from netmark.io.datasets.source import Source, reading, visible
 
-_REMEDY = "Give an .npz or Parquet file, a folder of pictures, IDX or Parquet files, or a data set's name."
+_TABLES = ".csv", ".tsv", ".txt"
+_REMEDY = "Give an .npz, CSV or Parquet file, a folder of pictures, IDX or Parquet files, or a data set's name."
 
 
 def read_path_or_name(given: PathLike) -> tuple[Source, str]:
@@ -40,7 +42,8 @@ def read_path_or_name(given: PathLike) -> tuple[Source, str]:
 
 def _read(path: Path) -> Source | None:
     if not path.is_dir():
-        reader = {".npz": read_npz, ".parquet": read_parquet}.get(path.suffix.lower())
+        readers = {".npz": read_npz, ".parquet": read_parquet} | dict.fromkeys(_TABLES, read_listing)
+        reader = readers.get(path.suffix.lower())
         return reader(path) if reader else read_idx(path) if IDX_NAME.fullmatch(path.name) else None
     folders = [entry for entry in visible(path) if entry.is_dir()]
     inner = folders if len(folders) == 1 else []  # an unpacked archive, or torchvision's root

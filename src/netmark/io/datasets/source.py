@@ -18,6 +18,11 @@ MAX_BYTES = 64 * 2**30
 MAX_CLASSES = 100_000
 MAX_PICTURE_PIXELS = 150_000_000
 
+PICTURE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".ppm", ".pgm", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".heic", ".heif"),  # Pillow cannot read these, but photos must not be skipped as strays
+)
+
 TRAIN_SPLITS = ("train", "training")
 TEST_SPLITS = ("test", "testing", "validation", "valid", "val")
 """In order of preference."""

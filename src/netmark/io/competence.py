@@ -1,0 +1,89 @@
+"""What a model's answers on its training data show about the labels and the preprocessing."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from netmark import stats
+from netmark.data import Data, Images, floats
+from netmark.io.datasets.source import listed
+from netmark.model import device_of, run, spec_of
+
+_EACH = 10
+_FEWEST, _MOST = 300, 10_000
+CLEAR_GAIN = 0.1
+
+_Normalisation = tuple[tuple[float, ...], tuple[float, ...]]
+_USUAL: dict[str, _Normalisation] = {
+    "pixels in [0, 1], not normalised": ((0.0,), (1.0,)),
+    "pixels from 0 to 255": ((0.0,), (1 / 255,)),
+    "mean 0.5 and std 0.5": ((0.5,), (0.5,)),
+    "ImageNet's mean 0.485,0.456,0.406 and std 0.229,0.224,0.225": ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225)),
+}
+
+
+def examined(model: nn.Module, data: Data) -> tuple[Images, Tensor]:
+    """Training images of every class, and the model's answers."""
+    sample = data.train.balanced(max(_FEWEST, min(_EACH * len(data.classes), _MOST)))
+    return sample, _answers(model, sample)
+
+
+def beats_guessing(answers: Tensor, labels: Tensor) -> bool:
+    hits = int((answers == labels).sum())
+    guessing = int(torch.bincount(labels).max()) / len(labels)
+    likely_luck = not stats.reaches(stats.binomial_tail(hits, len(labels), guessing), 0.01)
+    return not likely_luck and hits / len(labels) > min(3 * guessing, guessing + 0.15 * (1 - guessing))
+
+
+def mix_ups(answers: Tensor, labels: Tensor, classes: tuple[str, ...]) -> str:
+    """In words, the classes whose labels look exchanged; or ''.
+
+    A weak model loses a class to one that it knows. With wrong labels, the class that it answers is itself misread.
+    """
+    present, taken_for = set(labels.tolist()), {}
+    for label in sorted(present):
+        given = answers[labels == label]
+        usual = int(given.mode().values)
+        if len(given) >= 4 and (given == usual).float().mean() > 0.5 and (given == label).float().mean() <= 0.15:
+            taken_for[label] = usual
+    moved = {label: usual for label, usual in taken_for.items() if usual in taken_for or usual not in present}
+    if len(set(moved.values())) < 2:
+        return ""
+    return listed([f"'{classes[label]}' as '{classes[usual]}'" for label, usual in moved.items()])
+
+
+def better_normalisation(model: nn.Module, data: Data) -> str:
+    """In words, a usual normalisation under which the model is far better than under its own; or ''."""
+    # Not balanced: larger inputs override a model's proper bias against rare classes, which would pass for a gain.
+    sample = data.train.sample(_FEWEST)
+    right = _answers(model, sample) == sample.labels
+    before = float(right.float().mean())
+    if before > 1 - CLEAR_GAIN:
+        return ""
+    std, mean = torch.std_mean(floats(sample[:64].pixels), (0, 2, 3))
+    measured = tuple(mean.tolist()), tuple(std.clamp(min=0.01).tolist())
+    written = "the data's own mean {} and std {}".format(*(",".join(f"{v:.3f}" for v in part) for part in measured))
+    results = {
+        name: _answers(model, sample, _normalised(model, other)) == sample.labels
+        for name, other in (_USUAL | {written: measured}).items()
+        if len(other[0]) in (1, sample.shape[0])
+    }
+    name, now_right = max(results.items(), key=lambda result: int(result[1].sum()))
+    after = float(now_right.float().mean())
+    luck = stats.binomial_tail(int((now_right & ~right).sum()), int((now_right != right).sum()), 0.5)
+    if after - before < max(CLEAR_GAIN, (1 - before) / 3) or not stats.reaches(luck, 1e-3):
+        return ""
+    return f"{before:.0%} right as it is, but {after:.0%} with {name}"
+
+
+def _normalised(model: nn.Module, other: _Normalisation) -> Callable[[Tensor], Tensor]:
+    """The model with its own normalisation undone, and another in its place."""
+    spec = spec_of(model)
+    own = (spec.mean, spec.std) if spec else ((0.0,), (1.0,))
+    mean, std, own_mean, own_std = (torch.tensor(v, device=device_of(model)).view(-1, 1, 1) for v in (*other, *own))
+    return lambda pixels: model((pixels - mean) / std * own_std + own_mean)
+
+
+def _answers(model: nn.Module, images: Images, through: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+    return torch.cat([run(model, batch, through).argmax(1) for batch in images.batches(100)])
