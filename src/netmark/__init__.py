@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from netmark.errors import NetmarkError as NetmarkError
     from netmark.io.datasets import load_data as load_data
+    from netmark.io.exporting import export as export
     from netmark.io.models import load as load
     from netmark.io.models import save as save
     from netmark.jobs.auditing import audit as audit
@@ -17,23 +18,30 @@ if TYPE_CHECKING:
     from netmark.key import Key as Key
     from netmark.owner.attacking import attack as attack
     from netmark.owner.embedding import embed as embed
+    from netmark.owner.evidence.commitment import commit as commit
+    from netmark.owner.evidence.rechecking import recheck as recheck
     from netmark.owner.training import accuracy as accuracy
     from netmark.owner.training import train as train
     from netmark.owner.verifying import verify as verify
     from netmark.records import Verdict as Verdict
+    from netmark.suspects.remote.endpoint import Endpoint as Endpoint
 
 _HOMES = {
+    "Endpoint": "suspects.remote.endpoint",
     "Key": "key",
     "NetmarkError": "errors",
     "Verdict": "records",
     "accuracy": "owner.training",
     "attack": "owner.attacking",
     "audit": "jobs.auditing",
+    "commit": "owner.evidence.commitment",
     "demo": "jobs.demo",
     "embed": "owner.embedding",
+    "export": "io.exporting",
     "list": "jobs.listing",
     "load": "io.models",
     "load_data": "io.datasets",
+    "recheck": "owner.evidence.rechecking",
     "save": "io.models",
     "train": "owner.training",
     "verify": "owner.verifying",

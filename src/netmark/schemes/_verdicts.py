@@ -13,9 +13,8 @@ from netmark.key import Key
 from netmark.model import predict, spec_of
 from netmark.records import Verdict
 from netmark.schemes._base import Challenge, Scheme
-from netmark.suspects import Suspect
+from netmark.suspects.aligned import AlignedSuspect
 
-_ABOVE_CHANCE = 0.01
 _ORDINARY_VALUES = 30_000_000
 
 
@@ -42,8 +41,12 @@ def blank_key(scheme: Scheme, model: nn.Module, data: Data, secret: bytes, *, tr
     known = (sample[predict(model, sample.pixels) == sample.labels] if trained else sample).balanced(count)
     key = key.claiming(ordinary=known.pixels, ordinary_labels=known.labels)
     if spec := spec_of(model):
-        uncropped = torch.tensor(spec.framing.uncropped(*spec.shape[1:]))
-        key = key.claiming(mean=torch.tensor(spec.mean), std=torch.tensor(spec.std), uncropped=uncropped)
+        key = key.claiming(pixel_mean=torch.tensor(spec.mean), pixel_std=torch.tensor(spec.std))
+        sides = torch.tensor(spec.shape[1:])
+        cut = torch.tensor(spec.framing.uncropped(*spec.shape[1:])) - sides
+        if cut.any() and (cut >= 0).all():  # what the crop takes from above and below, and from left and right
+            first = torch.tensor([*map(spec.framing.margin, (sides + cut).tolist(), sides.tolist())])
+            key = key.claiming(border=torch.stack([first, cut - first], 1))
     return key
 
 
@@ -51,11 +54,15 @@ def ordinary(key: Key) -> Images:
     return Images(key.claim["ordinary"], key.claim["ordinary_labels"])
 
 
-def judge(suspect: Suspect, key: Key, alpha: float | None = None, challenge: Challenge | None = None) -> Verdict:
+def level_of(scheme: Scheme, alpha: float | None) -> float:
     if alpha is not None and not 0 < alpha < 1:
         raise NetmarkError(f"alpha is a probability between 0 and 1, such as 1e-6, not {alpha:g}.")
+    return alpha or scheme.level
+
+
+def judge(suspect: AlignedSuspect, key: Key, alpha: float | None = None, challenge: Challenge | None = None) -> Verdict:
     scheme = scheme_of(key)
-    level, before = alpha or scheme.level, suspect.queries
+    level, before = level_of(scheme, alpha), suspect.queries
     verdict = partial(Verdict, scheme=key.scheme, basis=scheme.basis, control_recall=key.notes.get("control_recall"))
     try:
         if not stats.reaches(scheme.strictest(key), level):
@@ -63,8 +70,8 @@ def judge(suspect: Suspect, key: Key, alpha: float | None = None, challenge: Cha
                 f"This {key.scheme} key cannot reach the level {level:g}: the best it supports is "
                 f"{stats.written(scheme.strictest(key))}. Ask for that level or a larger one."
             )
-        _check_on_ordinary_images(suspect, key)
-        finding = scheme.challenged(suspect, key, level, challenge) if challenge else scheme.test(suspect, key, level)
+        alignment = suspect.align(ordinary(key))
+        finding = scheme.examine(suspect, key, level, challenge)
     except Inconclusive as reason:
         queries = suspect.queries - before
         return verdict(outcome="inconclusive", log10_p=0.0, alpha=level, queries=queries, message=str(reason))
@@ -77,23 +84,26 @@ def judge(suspect: Suspect, key: Key, alpha: float | None = None, challenge: Cha
         if detected
         else f"No mark was found at the level {level:g} (p = {p}). This clears no one: a thief may have removed it."
     )
+    details = finding.details | {"alignment": alignment}
+    if key.recipients:
+        details["whose_copy"] = whose = _whose_copy(finding.recipients, len(key.recipients), level)
+        message = f"{message} {whose}"
     return verdict(
         outcome="detected" if detected else "not-detected",
         log10_p=finding.log10_p,
         alpha=level,
         queries=suspect.queries - before,
         message=message,
+        recipients=finding.recipients,
         recall=finding.recall,
-        details=finding.details,
+        details=details,
     )
 
 
-def _check_on_ordinary_images(suspect: Suspect, key: Key) -> None:
-    images = ordinary(key)
-    hits = int((suspect.labels(images.pixels) == images.labels).sum())
-    guessing = int(torch.bincount(images.labels).max()) / len(images)
-    if not stats.reaches(stats.binomial_tail(hits, len(images), guessing), _ABOVE_CHANCE):
-        raise Inconclusive(
-            f"The suspect gets only {hits} of {len(images)} ordinary images right, which is near chance. It does "
-            "another task, or expects other preprocessing or another order of labels."
-        )
+def _whose_copy(named: list[str], count: int, level: float) -> str:
+    if not named:
+        return "No recipient's copy could be singled out."
+    return (
+        f"It derives from the {'copies' if named[1:] else 'copy'} given to {', '.join(named)}. The chance that an "
+        f"innocent recipient is named is at most {level:g}, over all {count}."
+    )

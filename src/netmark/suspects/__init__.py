@@ -1,24 +1,68 @@
 """Models under test."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
 
+from netmark.errors import NetmarkError
 from netmark.files import PathLike
-from netmark.io.models import as_model
+from netmark.io.models import ArchLike, as_model
+from netmark.key import Key
+from netmark.suspects.aligned import AlignedSuspect
 from netmark.suspects.base import Suspect
-from netmark.suspects.local import CallableSuspect, ModuleSuspect
+from netmark.suspects.local import CallableSource, ModuleSource
+from netmark.suspects.onnx_file import OnnxSource
+from netmark.suspects.remote.endpoint import Endpoint
+from netmark.suspects.source import Source
 
-SuspectLike = Suspect | nn.Module | PathLike | Callable[[Tensor], Any]
+LocalLike = Suspect | nn.Module | PathLike | Callable[[Tensor], Any]
+SuspectLike = LocalLike | Endpoint
 
-__all__ = ["Suspect", "SuspectLike", "as_suspect"]
+__all__ = ["Suspect", "SuspectLike", "as_suspect", "opened"]
 
 
-def as_suspect(suspect: SuspectLike, classes: tuple[str, ...]) -> Suspect:
-    """`classes` are the key's. The suspect's answers come back as indices into them."""
+def as_suspect(suspect: LocalLike, classes: tuple[str, ...]) -> AlignedSuspect:
+    """A model or function in this process. Its answers come back as indices into `classes`, which are the key's."""
+    return suspect if isinstance(suspect, AlignedSuspect) else AlignedSuspect(_local(suspect, len(classes)), classes)
+
+
+@contextmanager
+def opened(
+    suspect: SuspectLike, key: Key, arch: ArchLike | None = None, settings: Mapping[str, Any] | None = None
+) -> Iterator[Source]:
+    """Any suspect, for the length of one verification. `settings` change the fields of an endpoint."""
+    name = os.fspath(suspect) if isinstance(suspect, str | os.PathLike) else ""
+    suffix = Path(name).suffix.lower()
+    if isinstance(suspect, Endpoint) or "://" in name or suffix in (".toml", ".json"):
+        from netmark.suspects.remote.server import Server  # local work need not import an HTTP client
+
+        if not isinstance(suspect, Endpoint):
+            suspect = Endpoint(name, **settings or {}) if "://" in name else Endpoint.load(name, settings)
+        elif settings:
+            suspect = suspect.but(**settings)
+        with Server(suspect, key) as server:
+            yield server
+    elif settings:
+        raise NetmarkError("--set describes an HTTP endpoint, and this suspect is none. Give a URL, or leave it out.")
+    elif suffix == ".onnx":
+        yield OnnxSource(Path(name).expanduser(), key, f"the ONNX file {Path(name).name}")
+    else:
+        yield _local(suspect, len(key.classes), arch)
+
+
+def _local(suspect: LocalLike, classes: int, arch: ArchLike | None = None) -> Source:
+    if isinstance(suspect, AlignedSuspect):
+        return suspect.source
     if isinstance(suspect, Suspect):
-        return suspect
-    if isinstance(suspect, nn.Module) or not callable(suspect):
-        return ModuleSuspect(as_model(suspect), classes)
-    return CallableSuspect(suspect, classes)
+        source = CallableSource(suspect.labels, classes)
+        source.module = suspect.module
+        return source
+    if isinstance(suspect, nn.Module):
+        return ModuleSource(suspect, classes)
+    if callable(suspect):
+        return CallableSource(suspect, classes)
+    return ModuleSource(as_model(suspect, arch), classes, f"the model {Path(suspect).name}")

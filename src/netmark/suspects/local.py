@@ -1,29 +1,34 @@
 """Suspects in this process: any callable, and torch modules."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from netmark.data import describe, floats
 from netmark.errors import Inconclusive, first_line
 from netmark.model import batch_size, run, spec_of
-from netmark.suspects.base import Suspect
+from netmark.suspects.forms import Form
+from netmark.suspects.source import Label, Reply, Source
 
 
-class CallableSuspect(Suspect):
+class CallableSource(Source):
     """A function from a batch of float pixels to logits, label indices or class names."""
 
-    def __init__(self, call: Callable[[Tensor], Any], classes: tuple[str, ...]) -> None:
+    title = "a Python function"
+
+    def __init__(self, call: Callable[[Tensor], Any], classes: int) -> None:
         self.call, self.classes = call, classes
 
     @torch.no_grad()
-    def answer(self, pixels: Tensor) -> Tensor:
-        return torch.cat([self._top_labels(part) for part in pixels.split(batch_size(pixels))])
+    def ask(self, pixels: Tensor, form: Form) -> list[Reply]:
+        return [Reply(self._top_labels(part)) for part in pixels.split(batch_size(pixels))]
 
-    def _top_labels(self, pixels: Tensor) -> Tensor:
+    def _top_labels(self, pixels: Tensor) -> list[Label]:
         try:
             reply = self.call(floats(pixels).clone())
             reply = np.asarray(reply.cpu().double() if isinstance(reply, Tensor) else reply)
@@ -31,30 +36,29 @@ class CallableSuspect(Suspect):
             raise Inconclusive(
                 f"The suspect failed on images of shape {describe(pixels.shape[1:])}: {first_line(error)}."
             ) from error
-        count, classes = len(pixels), len(self.classes)
-        if reply.dtype.kind in "iuf" and reply.shape == (count, classes):
-            if np.isnan(reply).any():
-                raise Inconclusive("The suspect's scores are not numbers (NaN).")
-            return torch.from_numpy(reply.argmax(1))
-        if reply.shape not in ((count,), (count, 1)):
-            raise Inconclusive(
-                f"For {count} images the suspect answered with shape {describe(reply.shape) or '()'}, but the key "
-                f"has {classes} classes, so its labels do not map."
-            )
-        known = self.classes if reply.dtype.kind in "UO" else range(classes)
-        index = {label: position for position, label in enumerate(known)}
-        try:
-            return torch.tensor([index[label] for label in reply.ravel().tolist()])
-        except (KeyError, TypeError) as error:
-            raise Inconclusive(f"The suspect answered {error}, which is none of the key's {classes} classes.") from None
+        return top_labels(reply, len(pixels), self.classes)
 
 
-class ModuleSuspect(CallableSuspect):
-    """A torch module. Where it names the key's classes in another order, they are matched by name."""
-
-    def __init__(self, module: nn.Module, classes: tuple[str, ...]) -> None:
+class ModuleSource(CallableSource):
+    def __init__(self, module: nn.Module, classes: int, title: str = "a PyTorch module") -> None:
+        super().__init__(partial(run, module), classes)
         spec = spec_of(module)
-        renamed = spec and spec.classes != classes and sorted(spec.classes) == sorted(classes)
-        order = [spec.classes.index(name) for name in classes] if spec and renamed else None
-        super().__init__(lambda pixels: run(module, pixels)[:, order] if order else run(module, pixels), classes)
-        self.module = module
+        self.module, self.names, self.title = module, spec.classes if spec else None, title
+
+
+def top_labels(reply: NDArray[Any], count: int, classes: int) -> list[Label]:
+    """From a row of scores, or one label, for each of `count` images."""
+    if reply.dtype.kind in "iuf" and reply.ndim == 2 and len(reply) == count and reply.shape[1] >= classes:
+        if np.isnan(reply).any():
+            raise Inconclusive("The suspect's scores are not numbers (NaN).")
+        return reply.argmax(1).tolist()
+    if reply.shape not in ((count,), (count, 1)):
+        raise Inconclusive(
+            f"For {count} images the suspect answered with shape {describe(reply.shape) or '()'}, but the key "
+            f"has {classes} classes, so its labels do not map."
+        )
+    labels = reply.ravel().tolist()
+    for label in labels:
+        if not (isinstance(label, int | str) or (isinstance(label, float) and label.is_integer())):
+            raise Inconclusive(f"The suspect answered {label!r:.80}, which is neither an index nor a class name.")
+    return [label if isinstance(label, str) else int(label) for label in labels]

@@ -1,0 +1,1 @@
+"""What an owner hands to a third party: a commitment made beforehand, and the record of a verification."""

@@ -1,0 +1,121 @@
+"""The files of an evidence folder, and the hashes that hold them together."""
+
+import hashlib
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from netmark import tensorfile
+from netmark.errors import NetmarkError
+from netmark.records import Details, Record, Verdict
+from netmark.suspects.forms import Candidates, Form
+
+FORMAT = 1
+
+STATEMENT = "statement.html"
+RECORD = "record.json"
+KEY = "owner.key"
+REQUESTS = "requests.zip"
+REPLIES = "replies.jsonl"
+COMMITMENT = "commitment.json"
+WEIGHTS = "suspect"
+SUMS = "SHA256SUMS"
+
+_MOST_BYTES = 100_000_000
+_SUM = re.compile(r"([0-9a-f]{64})  (\w[\w.-]{0,99}(?:/\w[\w.-]{0,99})?)", re.ASCII)
+
+
+class Failure(Record):
+    kind: Literal["refused", "unanswered", "other"]
+    message: str
+    answered: NonNegativeInt = 0
+
+
+class Round(Record):
+    """Images that were asked about together. A round that failed keeps no images or replies."""
+
+    form: Form
+    images: NonNegativeInt
+    failure: Failure | None = None
+
+
+class KeptReply(Record):
+    """One line of the replies."""
+
+    images: PositiveInt
+    rows: PositiveInt | None = None
+    time: str | None = None
+    body: str
+    """What the server sent. For a local suspect, its top labels as JSON."""
+
+
+class Evidence(tensorfile.Header):
+    version: str
+    """Of netmark."""
+    started: str
+    finished: str
+    suspect: str
+    suspect_sha256: str | None
+    endpoint: Details | None
+    names: tuple[str, ...] | None
+    candidates: Candidates
+    weights: Annotated[str, Field(pattern=rf"^{WEIGHTS}(\.[a-z]{{1,20}})?$")] | None
+    """Where the folder keeps the suspect's weights, if the scheme reads them."""
+    key_digest: str
+    unaltered: bool
+    rounds: list[Round]
+    verdict: Verdict
+
+
+class Mismatch(NetmarkError):
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"The evidence does not recheck: {cause}. Do not rely on it; ask for an unchanged copy.")
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def listing(sums: dict[str, str]) -> str:
+    """As `sha256sum` writes it."""
+    return "".join(f"{sums[name]}  {name}\n" for name in sorted(sums))
+
+
+def fingerprint(sums: dict[str, str]) -> str:
+    """One hash for all files but the statement, which shows it."""
+    return hashlib.sha256(listing({name: sums[name] for name in sums.keys() - {STATEMENT}}).encode()).hexdigest()
+
+
+def checked_sums(folder: Path) -> dict[str, str]:
+    """The hash of each listed file, once all of them match."""
+    if not (folder / SUMS).is_file():
+        raise NetmarkError(f"{folder} has no {SUMS}, so it is no evidence folder. Give what `verify --evidence` wrote.")
+    sums = {}
+    for line in text(folder, SUMS).splitlines():
+        if not (entry := _SUM.fullmatch(line)):
+            raise Mismatch(f"{SUMS} is damaged")
+        sums[entry[2]] = entry[1]
+        if sha256(_inside(folder, entry[2])) != entry[1]:
+            raise Mismatch(f"{entry[2]} no longer matches its hash")
+    optional = (path for pattern in (COMMITMENT, f"{WEIGHTS}.*", f"{WEIGHTS}/[!.]*") for path in folder.glob(pattern))
+    present = {path.relative_to(folder).as_posix() for path in optional}
+    if unlisted := ({STATEMENT, RECORD, KEY, REQUESTS, REPLIES} | present) - sums.keys():
+        raise Mismatch(f"{SUMS} does not list {min(unlisted)!r}")
+    return sums
+
+
+def text(folder: Path, name: str) -> str:
+    file = _inside(folder, name)
+    if file.stat().st_size > _MOST_BYTES:
+        raise Mismatch(f"{name} is over {_MOST_BYTES:,} bytes")
+    return file.read_text("utf-8-sig", "replace")
+
+
+def _inside(folder: Path, name: str) -> Path:
+    file = folder / name
+    if not (file.is_file() and file.resolve().is_relative_to(folder.resolve())):
+        raise Mismatch(f"{name} is missing")
+    return file

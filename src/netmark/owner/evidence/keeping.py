@@ -1,0 +1,92 @@
+"""A verification that leaves an evidence folder."""
+
+import os
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from zipfile import ZipFile
+
+from torch import nn
+
+from netmark import files
+from netmark.errors import NetmarkError
+from netmark.files import PathLike
+from netmark.io import models
+from netmark.key import Key
+from netmark.owner.evidence import folder, statement
+from netmark.owner.evidence.commitment import Commitment
+from netmark.owner.evidence.recording import Recording
+from netmark.records import Verdict
+from netmark.schemes._base import Challenge
+from netmark.schemes._verdicts import judge, scheme_of
+from netmark.suspects.aligned import AlignedSuspect
+from netmark.suspects.remote.server import Server
+from netmark.suspects.source import Source
+
+
+def judge_keeping(
+    source: Source,
+    key: Key,
+    alpha: float | None,
+    unaltered: bool,
+    out: PathLike,
+    commitment: Commitment | None,
+    given: object,
+) -> Verdict:
+    """The folder appears complete or not at all. `given` is the suspect as the user named it."""
+    started = _now()
+    with files.writing_folder(out) as draft:
+        draft.chmod(0o700)
+        reads_weights = scheme_of(key).family == "weights"
+        weights = _keep_weights(source.module, draft) if reads_weights and source.module is not None else None
+        key.save(draft / folder.KEY)
+        with ZipFile(draft / folder.REQUESTS, "w") as requests, (draft / folder.REPLIES).open("wb") as replies:
+            recording = Recording(source, key, requests, replies)
+            verdict = judge(AlignedSuspect(recording, key.classes), key, alpha, Challenge(True) if unaltered else None)
+        endpoint = source.endpoint.public if isinstance(source, Server) else None
+        file = Path(given).expanduser() if isinstance(given, str | os.PathLike) and not endpoint else None
+        evidence = folder.Evidence(
+            format=folder.FORMAT,
+            version=version("netmark"),
+            started=min({started, *recording.times}),  # a resumed test began with its first reply
+            finished=_now(),
+            suspect=source.title,
+            suspect_sha256=folder.sha256(file) if file and file.is_file() else None,
+            endpoint=endpoint,
+            names=source.names,
+            candidates=recording.forms,
+            weights=weights,
+            key_digest=key.digest,
+            unaltered=unaltered,
+            rounds=recording.rounds,
+            verdict=verdict,
+        )
+        (draft / folder.RECORD).write_text(evidence.model_dump_json(indent=1), "utf-8")
+        if commitment:
+            (draft / folder.COMMITMENT).write_text(commitment.model_dump_json(indent=2) + "\n", "utf-8")
+        sums = {path.relative_to(draft).as_posix(): folder.sha256(path) for path in draft.rglob("*") if path.is_file()}
+        fingerprint = folder.fingerprint(sums)
+        page = statement.render(evidence, key, commitment.opened(key) if commitment else None, fingerprint)
+        (draft / folder.STATEMENT).write_bytes(page.encode())
+        sums[folder.STATEMENT] = folder.sha256(draft / folder.STATEMENT)
+        (draft / folder.SUMS).write_bytes(folder.listing(sums).encode())
+        for name in {*sums, folder.SUMS} - {folder.STATEMENT}:
+            (draft / name).chmod(0o600)
+    return verdict.model_copy(update={"details": verdict.details | {"fingerprint": fingerprint}})
+
+
+def _keep_weights(module: nn.Module, draft: Path) -> str:
+    name = folder.WEIGHTS + models.suffix(module)
+    try:
+        models.save(module, draft / name)
+        models.load(draft / name)
+    except NetmarkError:
+        raise NetmarkError(
+            "This scheme reads the suspect's weights, so the evidence must hold them in a form that loads without "
+            "code or --arch, and this model has none. Verify without evidence, and hand over the model and the key."
+        ) from None
+    return name
+
+
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")

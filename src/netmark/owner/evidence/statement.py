@@ -1,0 +1,55 @@
+"""One page in plain words. It holds nothing of the key, so it can be shown without the rest of the folder."""
+
+from importlib.resources import files
+
+from jinja2 import Environment, StrictUndefined
+
+from netmark import stats
+from netmark.key import Key
+from netmark.owner.evidence.commitment import Opening
+from netmark.owner.evidence.folder import Evidence
+from netmark.records import Verdict
+
+
+def render(evidence: Evidence, key: Key, opening: Opening | None, fingerprint: str) -> str:
+    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    template = environment.from_string(files(__package__).joinpath("statement.html").read_text("utf-8"))
+    verdict = evidence.verdict
+    return template.render(
+        evidence=evidence,
+        verdict=verdict,
+        recipients=len(key.recipients),
+        commitment=on_commitment(opening, key, verdict),
+        fingerprint=fingerprint,
+        # Rounded towards the suspect, so that the page never claims more than the test supports.
+        exponent=int(-verdict.log10_p + 1e-9),
+        bits=int(stats.bits(verdict.log10_p)),
+        when=when,
+    )
+
+
+def on_commitment(opening: Opening | None, key: Key, verdict: Verdict) -> str:
+    if not opening:
+        return "No commitment is included, so nothing here shows that the key existed before the suspect was seen."
+    covered = "The key, the decision rule and the recipients" if opening.recipients else "The key and the decision rule"
+    sentences = [f"{covered} match the commitment {opening.digest}."]
+    if stamp := opening.stamp:
+        sentences.append(f"It was time-stamped at {when(stamp.time)} by {stamp.authority!r}.")
+        sentences.append(
+            "The root certificate given vouches for that authority."
+            if stamp.vouched
+            else "That authority is not vouched for: anyone can make such a stamp, until it is checked against a "
+            "trusted root certificate (netmark recheck --root)."
+        )
+    else:
+        sentences.append("It has no time-stamp, so its date must be shown another way, such as where it was published.")
+    if later := key.recipients[opening.recipients :]:
+        named = ", ".join(name for name in verdict.recipients if name in later)
+        sentences.append(
+            f"It does not cover the {len(later)} added to the recipients later{named and f' (named here: {named})'}."
+        )
+    return " ".join(sentences)
+
+
+def when(time: str) -> str:
+    return time.replace("T", " ").replace("+00:00", " UTC")

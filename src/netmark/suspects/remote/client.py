@@ -1,0 +1,150 @@
+"""One HTTP request: paced, retried, capped in size and time, and kept to its own host."""
+
+import logging
+import threading
+import time
+from typing import Any
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import httpx
+import tenacity
+
+from netmark.errors import NetmarkError, first_line
+from netmark.suspects.remote.credentials import Credentials
+from netmark.suspects.remote.endpoint import Endpoint
+from netmark.suspects.remote.pacing import Pace, retry_after
+from netmark.suspects.source import Refused, Unanswered
+
+_ABOUT_THE_IMAGES = 400, 406, 413, 415, 422, 424, 500, 503  # TorchServe gives 503 when its handler fails
+_PASSING = 408, 425, 500, 502, 503, 504
+_REDIRECTS = 3
+
+
+class _Passing(Exception):
+    """A failure that another attempt may not meet."""
+
+    def __init__(self, failure: Unanswered) -> None:
+        self.failure = failure
+
+
+class Client:
+    def __init__(self, endpoint: Endpoint) -> None:
+        self.endpoint, self.pace = endpoint, Pace(endpoint.rate)
+        self._spent, self._lock = 0, threading.Lock()
+        bearer = {"Authorization": f"Bearer ${{{endpoint.token_env}}}"} if endpoint.token_env else {}
+        headers, parts = bearer | endpoint.headers, urlsplit(endpoint.url)
+        query = [value or name for name, value in parse_qsl(parts.query, keep_blank_values=True)]
+        self.credentials = Credentials(f"{endpoint.model_dump_json()} {bearer}", [*query, *endpoint.headers.values()])
+        fill, auth = self.credentials.filled, None
+        if parts.username is not None:
+            auth = fill(unquote(parts.username)), fill(unquote(parts.password or ""))
+            self.credentials.hide(":".join(auth))
+        try:
+            self.url = httpx.URL(fill(parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl(), in_url=True))
+        except (httpx.InvalidURL, UnicodeError):
+            raise NetmarkError(f"{endpoint.shown} is not a valid URL. Check it.") from None
+        self._http = httpx.Client(
+            auth=auth,
+            # A compressed reply could unpack to any size.
+            headers={"Accept-Encoding": "identity"} | {name: fill(value) for name, value in headers.items()},
+            timeout=endpoint.timeout,
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=endpoint.concurrency),
+            trust_env=not is_local(self.url),
+        )
+        logging.getLogger("httpx").addFilter(self._blank_log)
+
+    def close(self) -> None:
+        self._http.close()
+        logging.getLogger("httpx").removeFilter(self._blank_log)
+
+    def text(self, method: str, url: httpx.URL, images: int = 0, **content: Any) -> str:
+        """The body of a successful reply. Raises `Unanswered` if there is none."""
+        request = self._http.build_request(method, url, **content)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Passing),
+            stop=tenacity.stop_after_attempt(1 + self.endpoint.retries),
+            wait=tenacity.wait_random_exponential(multiplier=0.1, max=30, min=0.05),
+            sleep=self.pace.sleep,
+            reraise=True,
+        )
+        try:
+            return retrying(self._attempt, request, images)
+        except _Passing as passing:
+            raise passing.failure from None
+
+    def _attempt(self, request: httpx.Request, images: int) -> str:
+        deadline = None
+        while True:
+            started = self.pace.turn()
+            self._spend(images)
+            response, body = self._exchange(request, images)
+            if response.is_success:
+                self.pace.speed_up()
+                return body
+            status, wait = response.status_code, retry_after(response.headers.get("Retry-After", ""))
+            message = f"The server answered {status}: {' '.join(body.split())[:200]!r}."
+            if status != 429 and not (status == 503 and wait is not None):
+                break
+            wait, deadline = 1.0 if wait is None else wait, deadline or started + self.endpoint.patience
+            if time.monotonic() + wait > deadline:
+                raise Unanswered(f"{message} It asks for a wait of {wait:,.0f} s, and patience is spent.")
+            self.pace.pause(wait)
+            self.pace.slow_down(started)
+        if response.is_redirect:
+            raise Unanswered(f"The server answered {status}, a redirect that is not followed. Give the final URL.")
+        if status in (401, 403):
+            raise Unanswered(f"{message} Check the credentials: --set token_env=NAME sends $NAME as a bearer token.")
+        failure = Refused(message) if status in _ABOUT_THE_IMAGES else Unanswered(message)
+        raise _Passing(failure) if status in _PASSING else failure
+
+    def _spend(self, images: int) -> None:
+        """Every attempt counts, since a server may charge for those that fail."""
+        with self._lock:
+            if self.endpoint.budget and self._spent + images > self.endpoint.budget:
+                raise Unanswered(f"The budget of {self.endpoint.budget:,} queries is spent.")
+            self._spent += images
+
+    def _exchange(self, request: httpx.Request, images: int) -> tuple[httpx.Response, str]:
+        try:
+            for _ in range(1 + _REDIRECTS):
+                response = self._http.send(request, stream=True)
+                body = capped(response, self.endpoint.max_reply * max(1, images), self.endpoint.timeout)
+                after = response.next_request
+                if not (after and after.method == request.method and _origin(after.url) == _origin(self.url)):
+                    break
+                request = after
+        except (httpx.HTTPError, httpx.InvalidURL) as error:
+            cause = first_line(Exception(self.credentials.blanked(f"{type(error).__name__}: {error}")))
+            raise _Passing(Unanswered(f"The request to {self.endpoint.shown} failed ({cause}).")) from None
+        return response, self.credentials.blanked(body.decode(errors="backslashreplace"))
+
+    def _blank_log(self, record: logging.LogRecord) -> bool:
+        """httpx logs each URL."""
+        record.msg, record.args = self.credentials.blanked(record.getMessage()), ()
+        return True
+
+
+def capped(response: httpx.Response, most: int, seconds: float) -> bytes:
+    """The body of a streamed response, which is then closed."""
+    body, deadline = bytearray(), time.monotonic() + seconds
+    try:
+        if response.headers.get("Content-Encoding", "identity").lower() != "identity":
+            raise Unanswered("The server compressed its reply, although it was asked not to.")
+        for chunk in response.iter_raw():
+            body += chunk
+            if len(body) > most:
+                raise Unanswered(f"The server's reply is larger than the limit (max_reply) of {most:,} bytes.")
+            if time.monotonic() > deadline:
+                raise httpx.ReadTimeout("the reply came too slowly")
+    finally:
+        response.close()
+    return bytes(body)
+
+
+def is_local(url: httpx.URL) -> bool:
+    """A proxy has no business with requests to this machine."""
+    return url.host in ("127.0.0.1", "::1", "localhost")
+
+
+def _origin(url: httpx.URL) -> tuple[str, str, int | None]:
+    return url.scheme, url.host, url.port

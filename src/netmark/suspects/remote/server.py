@@ -1,0 +1,123 @@
+"""A suspect behind HTTP: many requests at once, none paid for twice."""
+
+import hashlib
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cached_property
+from typing import Self
+
+from torch import Tensor
+
+from netmark import progress
+from netmark.errors import Inconclusive
+from netmark.key import Key
+from netmark.suspects.forms import Candidates, Form
+from netmark.suspects.remote.client import Client
+from netmark.suspects.remote.endpoint import Endpoint
+from netmark.suspects.remote.journal import Journal
+from netmark.suspects.remote.pacing import Cancelled
+from netmark.suspects.remote.protocols import Requests, Signature
+from netmark.suspects.remote.replies import top_labels
+from netmark.suspects.source import Refused, Reply, Source, Unanswered
+
+_SHAPING = {"url", "field", "fields", "body", "input", "headers"}
+
+
+class Server(Source):
+    def __init__(self, endpoint: Endpoint, key: Key) -> None:
+        self.endpoint, self.key, self.title = endpoint, key, endpoint.shown
+        self._asked: Counter[str] = Counter()
+        self._working: set[Form] = set()
+        self._unfinished = False
+
+    def __enter__(self) -> Self:
+        endpoint = self.endpoint
+        self.client = Client(endpoint)
+        self.url = self.client.url
+        if endpoint.spoken == "oip":
+            self.url = self.url.copy_with(path=self.url.path.rstrip("/").removesuffix("/infer") + "/infer")
+        name = self.key.stream / "journal" / endpoint.spoken / endpoint.model_dump_json(include=_SHAPING)
+        self.journal = Journal(endpoint.journal, name.bytes(16).tobytes().hex(), endpoint.resume)
+        if times := [time for _, time in self.journal.earlier.values()]:
+            progress.note(
+                f"Resuming with {len(times):,} replies kept since {min(times)}; --set resume=false asks afresh"
+            )
+        return self
+
+    def __exit__(self, error: object, *_: object) -> None:
+        self.client.close()
+        # Once there is a verdict the journal goes, so that a later test sees the server as it is then.
+        self.journal.close(keep=bool(error) or self._unfinished or not self._working)
+
+    @cached_property
+    def requests(self) -> Requests:
+        signature = Signature()
+        if self.endpoint.spoken == "oip":
+            with suppress(Unanswered):  # a gateway may pass on nothing but inference
+                metadata = self.client.text("GET", self.url.copy_with(path=self.url.path.removesuffix("/infer")))
+                signature = Signature.declared(metadata)
+        return Requests(self.endpoint, self.key, signature, self.client.credentials.filled)
+
+    def candidates(self) -> Candidates:
+        return self.requests.candidates()
+
+    def ask(self, pixels: Tensor, form: Form) -> list[Reply]:
+        parts = pixels.split(form.batch or 1)
+        names = [self._name(part, form) for part in parts]
+        replies: dict[int, Reply] = {}
+
+        def fetch(number: int) -> None:
+            try:
+                self.client.pace.sleep(0)  # no picture is encoded after a failure
+                replies[number] = self._reply(parts[number], form, names[number])
+            except Cancelled:
+                pass
+            except BaseException:
+                self.client.pace.cancelled.set()
+                raise
+
+        self._unfinished = True
+        self.client.pace.cancelled.clear()
+        try:
+            if form not in self._working:  # one request shows whether the server takes this form at all
+                fetch(0)
+                self._working.add(form)
+            with ThreadPoolExecutor(self.endpoint.concurrency) as pool:
+                try:
+                    futures = [pool.submit(fetch, number) for number in range(len(replies), len(parts))]
+                    for future in progress.track(as_completed(futures), "Asking the suspect", len(futures)):
+                        future.result()
+                finally:  # requests under way still finish, and reach the journal
+                    self.client.pace.cancelled.set()
+        except Inconclusive as failure:
+            if isinstance(failure, Refused) and form not in self._working:
+                self._unfinished = False
+                raise Refused(f"The suspect takes none of the forms tried. Sent {form}: {failure}") from None
+            answered = sum(len(reply.labels) for reply in replies.values())
+            again = " Replies so far are kept, and the same verification goes on from them." * bool(self._working)
+            raise Unanswered(f"{failure}{again}", answered) from None
+        self._unfinished = False
+        return [replies[number] for number in range(len(parts))]
+
+    def _name(self, pixels: Tensor, form: Form) -> str:
+        """Images that are asked about twice get two answers, also after resuming."""
+        digest = hashlib.sha256(form.model_dump_json().encode() + pixels.numpy().tobytes()).hexdigest()
+        self._asked[digest] += 1
+        return f"{digest}-{self._asked[digest]}"
+
+    def _reply(self, pixels: Tensor, form: Form, name: str) -> Reply:
+        count = self.requests.signature.batch or len(pixels)
+        if earlier := self.journal.earlier.get(name):
+            body, time = earlier
+        else:
+            body = self.client.text("POST", self.url, count, **self.requests.content(pixels, form))
+            time = datetime.now(UTC).isoformat(timespec="seconds")
+        try:
+            labels = top_labels(body, count, self.endpoint.reply)
+        except Inconclusive as unclear:  # some servers report a bad request with status 200
+            raise Refused(str(unclear)) from None
+        if not earlier:
+            self.journal.add(name, body, time)
+        return Reply(labels[: len(pixels)], body, time, count)

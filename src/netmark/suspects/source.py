@@ -1,0 +1,48 @@
+"""Where a suspect's answers come from, before they are put in the key's terms."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from torch import Tensor, nn
+
+from netmark.errors import Inconclusive
+from netmark.suspects.forms import Candidates, Form
+
+Label = int | str
+"""A top label as the suspect gave it: an index or a name."""
+
+
+class Reply(NamedTuple):
+    labels: list[Label]
+    body: str | None = None
+    """What a server sent, without any credential that it echoed."""
+    time: str | None = None
+    rows: int | None = None
+    """How many labels the body holds. A server with a fixed batch size answers for the filling too."""
+
+
+class Unanswered(Inconclusive):
+    """A request failed, after `answered` of the images had their answers."""
+
+    def __init__(self, message: str, answered: int = 0) -> None:
+        super().__init__(message)
+        self.answered = answered
+
+
+class Refused(Unanswered):
+    """The suspect does not take images in this form. It may take them in another."""
+
+
+class Source(ABC):
+    title: str
+    """What it is, for the record. Never a credential."""
+    names: tuple[str, ...] | None = None
+    """Its own class names by index, where it states them."""
+    module: nn.Module | None = None
+
+    def candidates(self) -> Candidates:
+        return [[Form()]]
+
+    @abstractmethod
+    def ask(self, pixels: Tensor, form: Form) -> list[Reply]:
+        """Replies in order, with one label for each image. Raises `Inconclusive` on any failure."""
