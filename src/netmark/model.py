@@ -1,7 +1,8 @@
 """Classifiers, and what netmark does to any `nn.Module` that maps pixels in [0, 1] to logits."""
 
 import copy
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from torch import Tensor, nn
 from netmark.data import Images, describe, floats
 from netmark.errors import NetmarkError, first_line
 from netmark.framing import Framing
-from netmark.records import Record
+from netmark.records import Details, Record
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -28,6 +29,8 @@ class Spec(Record):
     mean: tuple[float, ...]
     std: tuple[float, ...]
     framing: Framing = Framing()
+    arguments: Details = {}  # noqa: RUF012  # pydantic copies it
+    """What the architecture's constructor takes beside the shape and the number of classes."""
 
 
 class Classifier(nn.Module):
@@ -36,14 +39,16 @@ class Classifier(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, net: nn.Module, spec: Spec) -> None:
+    def __init__(self, net: nn.Module, spec: Spec, *, channels_last: bool = True) -> None:
         super().__init__()
         self.net, self.spec = net, spec
+        self.layout = torch.channels_last if channels_last else torch.contiguous_format
         self.register_buffer("mean", torch.tensor(spec.mean).view(-1, 1, 1), persistent=False)
         self.register_buffer("std", torch.tensor(spec.std).view(-1, 1, 1), persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
-        return self.net(((pixels - self.mean) / self.std).to(memory_format=torch.channels_last))
+        output = self.net(((pixels - self.mean) / self.std).to(memory_format=self.layout))
+        return getattr(output, "logits", output)  # Transformers, and Inception while training, return more
 
 
 def spec_of(model: nn.Module) -> Spec | None:
@@ -60,9 +65,14 @@ def best_device() -> torch.device:
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
-def batch_size(pixels: Tensor) -> int:
+def batch_size(pixels: Tensor | Images) -> int:
     """How many of these images to pass through a model at once."""
-    return max(16, _VALUES_PER_BATCH // pixels.shape[1:].numel())
+    return max(16, _VALUES_PER_BATCH // math.prod(pixels.shape[-3:]))
+
+
+def batches(pixels: Tensor | Images, times: int = 1) -> Iterable[Tensor]:
+    size = times * batch_size(pixels)
+    return pixels.batches(size) if isinstance(pixels, Images) else pixels.split(size)
 
 
 @contextmanager
@@ -91,19 +101,20 @@ def unfrozen(model: nn.Module) -> Iterator[None]:
 
 
 @torch.no_grad()
-def run(model: nn.Module, pixels: Tensor, through: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+def run(model: nn.Module, pixels: Tensor | Images, through: Callable[[Tensor], Tensor] | None = None) -> Tensor:
     """The model's outputs in eval mode, on the CPU. `through`, if given, is called on each batch in its place."""
     device, call = device_of(model), through or model
+    parts = batches(pixels, 8 if device.type == "cuda" else 1)
     with evaluating(model):
-        return torch.cat([call(floats(part.to(device))).cpu() for part in pixels.split(batch_size(pixels))])
+        return torch.cat([call(floats(part.to(device))).cpu() for part in parts])
 
 
-def predict(model: nn.Module, pixels: Tensor) -> Tensor:
+def predict(model: nn.Module, pixels: Tensor | Images) -> Tensor:
     return run(model, pixels).argmax(1)
 
 
 def accuracy(model: nn.Module, images: Images) -> float:
-    return int((predict(model, images.pixels) == images.labels).sum()) / len(images)
+    return int((predict(model, images) == images.labels).sum()) / len(images)
 
 
 def count_classes(model: nn.Module, pixels: Tensor) -> int:

@@ -31,9 +31,12 @@ def header(kind: type[H], text: str, newest: int, path: Path) -> H:
 
 
 def pack(tag: str, header: str, tensors: Mapping[str, Tensor]) -> bytes:
-    # Safetensors refuses tensors that share memory or are channels-last, and several entries would be in random order.
-    plain = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
-    return safetensors.torch.save(plain, {tag: header})
+    return safetensors.torch.save(plain(tensors), {tag: header})  # several entries would be in random order
+
+
+def plain(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU. Safetensors refuses tensors that share memory or are channels-last."""
+    return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
 
 
 def unpack(path: Path, kind: str) -> tuple[dict[str, str], dict[str, Tensor]]:

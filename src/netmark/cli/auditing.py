@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 import netmark
-from netmark import registry
-from netmark.cli.app import Aux, Data, Folder, Json, Key, Seed, Set, app
+from netmark.cli.app import Arch, Aux, Data, Folder, Json, Key, Seed, Set, app
 from netmark.cli.console import accuracies, settings, show, working
 
 if TYPE_CHECKING:
@@ -24,10 +23,11 @@ def demo(out: Folder = Path("netmark-demo"), as_json: Json = False) -> None:
 
 @app.command()
 def attack(
-    model: Annotated[Path, Argument(help="The model to attack.")],
-    name: Annotated[str, Option("--with", help="See `netmark list attacks`.")],
+    model: Annotated[str, Argument(help="The model to attack.")],
+    name: Annotated[str, Option("--with", help="See `netmark list attacks`. Chain several with +.")],
     data: Data,
     out: Annotated[Path, Option(help="The attacked model to write.")],
+    arch: Arch = None,
     aux: Aux = None,
     options: Set = None,
     seed: Seed = 0,
@@ -35,8 +35,10 @@ def attack(
 ) -> None:
     """Attack a model as a thief would, without its key."""
     with working():
-        method = registry.resolve("attacks", name, settings(options))
-        result = netmark.attack(model, method, data, aux, out=out, seed=seed)
+        from netmark.attacks._chain import resolved
+
+        method = resolved(name, settings(options))
+        result = netmark.attack(model, method, data, aux, model_arch=arch, out=out, seed=seed)
     show(
         as_json,
         {"accuracy": result.accuracy, "accuracy_before": result.accuracy_before, "model": str(out), **result.details},
@@ -52,15 +54,14 @@ def attack(
 
 @app.command()
 def audit(
-    marked: Annotated[Path, Argument(help="The marked model.")],
+    marked: Annotated[str, Argument(help="The marked model.")],
     key: Key,
     data: Data,
     out: Folder,
+    arch: Arch = None,
     aux: Aux = None,
-    suite: Annotated[str, Option(help="quick, thesis or lee.")] = "quick",
-    control: Annotated[
-        Path | None, Option(help="An unmarked model to compare with. By default one is trained.")
-    ] = None,
+    suite: Annotated[str, Option(help="quick, thesis, lee or full.")] = "quick",
+    control: Annotated[str | None, Option(help="An unmarked model to compare with. By default one is trained.")] = None,
     share: Annotated[float, Option(help="The share of the test set that the thief holds.")] = 0.5,
     seed: Seed = 0,
     show_triggers: Annotated[bool, Option("--show-triggers", help="Put secret triggers in the report.")] = False,
@@ -73,6 +74,7 @@ def audit(
             key,
             data,
             aux,
+            arch=arch,
             suite=suite,
             out=out,
             control=control,

@@ -15,7 +15,7 @@ from netmark.attacks._suites import SUITES
 from netmark.data import Data, floats, quantised
 from netmark.errors import NetmarkError, unknown
 from netmark.io.datasets import DataLike
-from netmark.io.models import ModelLike
+from netmark.io.models import ArchLike, ModelLike, as_model
 from netmark.io.pairing import load_pair, require_trained
 from netmark.model import reinitialised, spec_of
 from netmark.owner.arena import Arena, Target
@@ -32,6 +32,7 @@ def audit(
     data: DataLike,
     aux: DataLike | None = None,
     *,
+    arch: ArchLike | None = None,
     suite: str = "quick",
     out: files.PathLike | None = None,
     control: ModelLike | None = None,
@@ -42,6 +43,7 @@ def audit(
     """Attack the marked model and an unmarked `control` alike, and measure what each attack costs and leaves.
 
     Without a `control`, the same architecture is trained from scratch. With `out`, the report is written there.
+    `arch` is that of `load`. It describes the control too, unless that is a module.
     """
     start, suite = time.perf_counter(), suite.strip().lower()
     if suite not in SUITES:
@@ -49,7 +51,7 @@ def audit(
     for name in report.FILES if out is not None else ():
         files.check_target(Path(out or "", name))
     key = as_key(key)
-    model, loaded = load_pair(marked, data)
+    model, loaded = load_pair(as_model(marked, arch), data)
     require_trained(model, loaded)
     arena = Arena(loaded, aux, share, seed)
     target = Target(model, arena)
@@ -59,7 +61,11 @@ def audit(
             f"This key's mark is not in this model ({before.verdict.outcome}), so there is nothing to attack. "
             "Give the marked model and the key that `embed` wrote with it."
         )
-    unmarked = Target(_twin(model, loaded, seed) if control is None else load_pair(control, loaded)[0], arena)
+    if control is None:
+        unmarked = Target(_twin(model, loaded, seed), arena)
+    else:
+        honest = as_model(control, None if isinstance(control, nn.Module) else arch)
+        unmarked = Target(load_pair(honest, loaded)[0], arena)
 
     records = []
     for line in progress.track(SUITES[suite].lines, f"Suite {suite}", len(SUITES[suite].lines)):
@@ -95,7 +101,7 @@ def _name(model: ModelLike) -> str:
     """No folders, because reports get shared."""
     if not isinstance(model, nn.Module):
         return _text(Path(model).name)
-    return spec.arch if (spec := spec_of(model)) else type(model).__name__
+    return spec.arch if (spec := spec_of(model)) and spec.arch else type(model).__name__
 
 
 def _text(file_name: str) -> str:

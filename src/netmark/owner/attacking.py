@@ -6,8 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from netmark import files, progress, registry
+from netmark import files, progress
 from netmark.attacks import Attack
+from netmark.attacks._chain import resolved
 from netmark.io import models
 from netmark.io.datasets import DataLike
 from netmark.io.pairing import load_pair, require_trained
@@ -29,20 +30,26 @@ def attack(
     data: DataLike,
     aux: DataLike | None = None,
     *,
+    model_arch: models.ArchLike | None = None,
     out: files.PathLike | None = None,
     seed: int = 0,
     **options: Any,
 ) -> Attacked:
     """Attack a copy of `model`. `options` are the attack's.
 
+    `model_arch` is the `arch` of `load`. It has a longer name here because `steal` has an option called `arch`.
+
+    For a chain such as `steal+fine-tune`, give each link's options as in `fine_tune={"rate": 0.001}`.
+
     An attack that tries several strengths gives the strongest that it can afford, or else its mildest. Both
     accuracies are measured on test images that the thief did not get.
     """
-    method: Attack = registry.resolve("attacks", attack, options)
+    method = resolved(attack, options)
+    module = models.as_model(model, model_arch)
     if out is not None:
-        files.check_target(out)
-        files.check_apart(out, model=model, data=data, aux=aux)
-    module, loaded = load_pair(model, data)
+        files.check_apart(out, model=model, data=data, aux=aux, description=model_arch)
+        models.check_target(module, out)
+    module, loaded = load_pair(module, data)
     require_trained(module, loaded)
     target = Target(module, Arena(loaded, aux, method.share, seed))
     progress.note(f"Running {method.name}. {target.arena.description}")

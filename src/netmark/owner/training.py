@@ -5,6 +5,8 @@ from typing import Any
 
 from netmark import files, progress
 from netmark.archs.building import create, recipe_for
+from netmark.archs.description import DescriptionLike, read
+from netmark.data import Data
 from netmark.io import models
 from netmark.io.datasets import DataLike, load_data
 from netmark.io.pairing import load_pair
@@ -14,7 +16,7 @@ from netmark.training import Recipe, fit, seeded
 
 
 def train(
-    arch: str,
+    arch: DescriptionLike,
     data: DataLike,
     *,
     out: files.PathLike | None = None,
@@ -26,16 +28,22 @@ def train(
     """Train `arch` from scratch. `recipe` is `fast` or `thesis`, and `settings` change single fields of it."""
     if out is not None:
         files.check_target(out)
-        files.check_apart(out, data=data)
-    loaded = load_data(data)
+        files.check_apart(out, data=data, description=arch)
     with seeded(seed):
-        model = create(arch, loaded).to(best_device())
+        model, loaded = untrained(arch, data)
         plan = adjusted(recipe_for(model, loaded, recipe), epochs, settings)
         progress.note(f"Training {model.spec.arch} on {loaded.name}")
         fit(model, loaded.train, plan)
     if out is not None:
         models.save(model, out)
     return model.cpu()
+
+
+def untrained(arch: DescriptionLike, data: DataLike) -> tuple[Classifier, Data]:
+    """A new classifier on the best device, and the data, with photos decoded as a description asks."""
+    description = read(arch)
+    loaded = load_data(data, description.shape, description.framing) if description.size else load_data(data)
+    return create(arch, loaded).to(best_device()), loaded
 
 
 def adjusted(recipe: Recipe, epochs: float | None, settings: Mapping[str, Any] | None) -> Recipe:
@@ -46,7 +54,7 @@ def adjusted(recipe: Recipe, epochs: float | None, settings: Mapping[str, Any] |
     return recipe.but(**changes)
 
 
-def accuracy(model: models.ModelLike, data: DataLike) -> float:
+def accuracy(model: models.ModelLike, data: DataLike, arch: models.ArchLike | None = None) -> float:
     """The share of the data's test images that the model labels correctly."""
-    module, loaded = load_pair(model, data)
+    module, loaded = load_pair(models.as_model(model, arch), data)
     return accuracy_on(module, loaded.test)

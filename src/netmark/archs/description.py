@@ -1,0 +1,137 @@
+"""What a checkpoint does not say about itself: its architecture, preprocessing and class names."""
+
+import os
+import tomllib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, PositiveFloat, PositiveInt, StringConstraints, field_validator, model_validator
+
+from netmark.data import Shape, numbered
+from netmark.errors import NetmarkError, first_line
+from netmark.files import PathLike
+from netmark.framing import Framing, Interpolation
+from netmark.model import Spec
+from netmark.options import Options
+from netmark.records import Details
+
+MAX_SIDE = 4096
+MAX_CONFIG_BYTES = 32 * 2**20
+
+DescriptionLike = PathLike | Mapping[str, Any]
+Size = PositiveInt | tuple[PositiveInt, PositiveInt]
+
+_PREPROCESSING = {"size", "resize", "interpolation", "mean", "std"}
+_EXAMPLE = """\
+arch = "{arch}"
+size = 224                    # or [height, width]
+resize = 256                  # the shorter side, before the centre is cut out; leave it out to squash
+interpolation = "bilinear"
+mean = [0.485, 0.456, 0.406]  # one value for each channel
+std = [0.229, 0.224, 0.225]
+classes = ["cat", "dog"]      # optional, in the order of the outputs"""
+
+
+class Description(Options):
+    """Comes from the user's `arch`, or from a library's configuration. Whatever is left out is unknown."""
+
+    arch: Annotated[str, StringConstraints(strip_whitespace=True)] = ""
+    arguments: Details = {}  # noqa: RUF012  # pydantic copies it
+    size: Size | None = None
+    resize: Size | None = None
+    interpolation: Interpolation = "bilinear"
+    rounding: Literal["even", "down"] = "even"
+    mean: tuple[float, ...] = Field((), max_length=64)
+    std: tuple[PositiveFloat, ...] = ()
+    classes: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
+
+    @field_validator("arch")
+    @classmethod
+    def _usual_spelling(cls, arch: str) -> str:
+        library, colon, name = (part.strip() for part in arch.partition(":"))
+        if library.lower() in ("timm", "torchvision", "torchvision.models"):
+            return f"{library.removesuffix('.models')}:{name}".lower()
+        return f"{library}:{name}" if colon else arch.lower()
+
+    @field_validator("interpolation", mode="before")
+    @classmethod
+    def _any_case(cls, name: Any) -> str:
+        return str(name).strip().lower()
+
+    @field_validator("mean", "std", mode="before")
+    @classmethod
+    def _one_channel(cls, values: Any) -> Any:
+        return [values] if isinstance(values, int | float) else values
+
+    @model_validator(mode="after")
+    def _whole(self) -> Self:
+        if (self.size or self.resize or self.mean or self.std) and not (self.size and self.mean and self.std):
+            raise ValueError("give size, mean and std together. For plain pixels, each mean is 0 and each std is 1")
+        if len(self.mean) != len(self.std):
+            raise ValueError("mean and std each take one value for each channel")
+        if max(*pair(self.size or 0), *pair(self.resize or 0)) > MAX_SIDE:
+            raise ValueError(f"size and resize are limited to {MAX_SIDE} pixels a side")
+        return self
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self:
+        fields = spec.model_dump(exclude={"shape", "framing"}) | spec.framing.model_dump()
+        for name in ("mean", "std"):
+            fields[name] *= spec.shape[0] // len(fields[name])
+        return cls.parse(fields | {"size": spec.shape[1:]})
+
+    @property
+    def shape(self) -> Shape:
+        if self.size is None:
+            example = _EXAMPLE.format(arch=self.arch or "package.module:Class")
+            raise NetmarkError(
+                "The model does not record its preprocessing. Write it down as it was in training, in a file such as "
+                f"model.toml, and give that file as --arch (in Python, arch=):\n\n{example}"
+            )
+        return (len(self.mean), *pair(self.size))
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(resize=self.resize, interpolation=self.interpolation, rounding=self.rounding)
+
+    def over(self, recorded: "Description") -> "Description":
+        """What the model records, with this description's class names and preprocessing in place of its own."""
+        if self.arch and self.arch != recorded.arch:
+            raise NetmarkError(f"The model records that it is {recorded.arch}, not {self.arch}. Leave `arch` out.")
+        stated = self.model_dump(include=_PREPROCESSING if self.size else set())
+        arguments = recorded.arguments | self.arguments
+        return recorded.but(**stated, classes=self.classes or recorded.classes, arguments=arguments)
+
+    def spec(self, count: int) -> Spec:
+        """For a network with `count` outputs."""
+        if len(self.classes) not in (0, count):
+            raise NetmarkError(
+                f"The model has {count} outputs, but {len(self.classes)} class names. Give one name for each output."
+            )
+        fields = self.model_dump(include={"arch", "arguments", "mean", "std"})
+        return Spec(shape=self.shape, classes=self.classes or numbered(count), framing=self.framing, **fields)
+
+
+def pair(size: int | Sequence[int]) -> tuple[int, int]:
+    return (size, size) if isinstance(size, int) else (size[0], size[1])
+
+
+def read(arch: DescriptionLike | None) -> Description:
+    """The user's `arch`: a name, the path of a TOML file, or that file's fields."""
+    if arch is None or isinstance(arch, Mapping):
+        return Description.parse(arch or {})
+    if not os.fspath(arch).strip().lower().endswith(".toml"):
+        return Description.parse({"arch": os.fspath(arch)})
+    file = Path(arch).expanduser()
+    try:
+        return Description.parse(tomllib.loads(config_text(file)))
+    except (ValueError, OSError, RecursionError) as error:
+        cause = first_line(error).rstrip(".")
+        raise NetmarkError(f"Cannot use {file}, which should be TOML in UTF-8. {cause}.") from None
+
+
+def config_text(file: Path) -> str:
+    if file.stat().st_size > MAX_CONFIG_BYTES:
+        raise ValueError(f"It is larger than the limit of {MAX_CONFIG_BYTES // 2**20} MiB")
+    return file.read_text("utf-8-sig")

@@ -1,0 +1,86 @@
+"""State dicts, alone or inside a training checkpoint. The user says what network they belong to."""
+
+import argparse
+import io
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from netmark import files, tensorfile
+from netmark.archs.description import Description
+from netmark.errors import NetmarkError
+from netmark.io.models import timm_config, weights
+from netmark.io.models.assembly import Origin, assembled, fill, named_net, net_of, own_net
+from netmark.model import spec_of
+
+
+def load(stored: weights.Stored, given: Description, instance: nn.Module | None) -> nn.Module:
+    tensors = {name: tensor for name, tensor in stored.tensors.items() if name != "n_averaged"}  # an average's counter
+    training = timm_config.training_arguments(stored.metadata)
+    if (net := own_net(given, instance)) is not None:
+        spec = None if instance is None else spec_of(instance)
+        description = Description.of(spec) if spec else given
+    else:
+        description = _described(stored.file, given, training)
+        net = _sized(description, tensors)
+    prefix, tensors = unprefixed(tensors, net.state_dict())
+    fill(net, tensors, stored.file)
+    ending = stored.file.suffix.lower()
+    suffix = ending if ending in (weights.SAFETENSORS, *weights.PICKLES) else ".pt"
+    return assembled(net, description, Origin(format="checkpoint", config=training, suffix=suffix, prefix=prefix))
+
+
+def save(model: nn.Module, origin: Origin, path: files.PathLike) -> None:
+    """Only the weights. The rest of a training checkpoint can hold unmarked copies of them."""
+    state = tensorfile.plain({origin.prefix + name: tensor for name, tensor in net_of(model).state_dict().items()})
+    ending = Path(path).suffix.lower()
+    if ending == weights.SAFETENSORS or (origin.suffix == weights.SAFETENSORS and ending not in weights.PICKLES):
+        files.write(path, safetensors.torch.save(state, {"format": "pt"}))
+        return
+    content: dict[str, Any] = state
+    if origin.config:  # these few arguments are the only record of its preprocessing
+        content = {"arch": origin.config["model"], "args": argparse.Namespace(**origin.config), "state_dict": state}
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    files.write(path, buffer.getvalue())
+
+
+def unprefixed(tensors: dict[str, Tensor], expected: Collection[str]) -> tuple[str, dict[str, Tensor]]:
+    """Undo what DataParallel, torch.compile, Lightning and the like put before every name."""
+    prefix, names = "", list(tensors)
+    while not any(name in expected for name in names):
+        heads = {"".join(name.partition(".")[:2]) for name in names}
+        if len(heads) != 1 or not (head := heads.pop()).endswith("."):
+            return "", tensors
+        prefix, names = prefix + head, [name.removeprefix(head) for name in names]
+    return prefix, dict(zip(names, tensors.values(), strict=True))
+
+
+def _described(file: Path, given: Description, training: dict[str, Any]) -> Description:
+    arch = given.arch or (f"timm:{training['model']}" if training else "")
+    if arch.startswith("timm:"):
+        return given.but(arch="").over(timm_config.of_training(arch.removeprefix("timm:"), training))
+    if not arch:
+        beside = f", or give its folder, {file.parent}" if file.with_name("config.json").is_file() else ""
+        raise NetmarkError(
+            f"{file} holds weights but no architecture. Name one with --arch (in Python, arch=), such as "
+            f"torchvision:resnet18, timm:resnet18 or package.module:Class{beside}."
+        )
+    return given
+
+
+def _sized(description: Description, tensors: dict[str, Tensor]) -> nn.Module:
+    """The named network, with as many outputs as the checkpoint's head has."""
+    guess = len(description.classes) or 1000
+    net = named_net(description, guess)
+    state = net.state_dict()
+    counts = {
+        len(tensor)
+        for name, tensor in unprefixed(tensors, state)[1].items()
+        if name in state and state[name].shape[:1] == (guess,) and tensor.ndim and len(tensor) != guess
+    }
+    return named_net(description, counts.pop()) if len(counts) == 1 else net

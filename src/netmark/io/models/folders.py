@@ -1,0 +1,80 @@
+"""The folders of timm and Transformers: a config.json beside the weights."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from torch import Tensor, nn
+
+from netmark import files, tensorfile
+from netmark.archs.description import Description
+from netmark.archs.libraries import explained
+from netmark.errors import NetmarkError
+from netmark.io.models import processors, timm_config, transformers_config, weights
+from netmark.io.models.assembly import Origin, assembled, fill, named_net, origin_of
+from netmark.io.models.checkpoints import unprefixed
+from netmark.io.models.sources import Folder
+from netmark.model import Classifier
+
+_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+FILES = (_CONFIG, _WEIGHTS, transformers_config.PROCESSOR)
+"""All that `save` writes, and so all that it may replace."""
+
+
+def load(folder: Folder, given: Description) -> nn.Module:
+    config = folder.json(_CONFIG)
+    with explained(f"load {folder.name}"):
+        # A timm model that Transformers trained has both fields.
+        if "architecture" in config:
+            origin = Origin(format="timm", config=config, overruled=bool(given.size))
+            description = given.over(timm_config.described(config))
+            net = named_net(description, timm_config.count(config))
+            fill(net, unprefixed(_tensors(folder), net.state_dict())[1], folder.name)
+        elif "model_type" in config:
+            processor = {} if given.size else transformers_config.processor_in(folder)
+            origin = Origin(format="transformers", processor=processor, overruled=bool(given.size))
+            description = given.over(transformers_config.described(config, processor))
+            description.spec(len(description.classes))  # asks for missing preprocessing before the long step
+            net = transformers_config.trained(description.arguments, _tensors(folder), folder.name)
+        else:
+            raise NetmarkError(
+                f"{folder.name} has no {_CONFIG} from timm or Transformers. Give the folder that does, or a model file."
+            )
+    return assembled(net, description, origin)
+
+
+def save(model: nn.Module, path: files.PathLike) -> None:
+    origin = origin_of(model)
+    assert origin and isinstance(model, Classifier), "only a model that came as a folder is saved as one"
+    with files.writing_folder(path, FILES) as draft:
+        if origin.format == "timm":
+            _write(draft / _CONFIG, timm_config.written(origin.config, model.spec, origin.overruled))
+            (draft / _WEIGHTS).write_bytes(
+                safetensors.torch.save(tensorfile.plain(model.net.state_dict()), {"format": "pt"})
+            )
+        else:
+            transformers_config.save(model.net, model.spec.classes, draft)
+            processor = processors.written(model.spec) if origin.overruled else origin.processor
+            _write(draft / transformers_config.PROCESSOR, processor)
+
+
+def _write(file: Path, fields: dict[str, Any]) -> None:
+    file.write_text(json.dumps(fields, indent=2) + "\n")
+
+
+def _tensors(folder: Folder) -> dict[str, Tensor]:
+    for name in (_WEIGHTS, "pytorch_model.bin"):
+        if file := folder.file(name):
+            return weights.read(file).tensors
+        if shards := folder.json(f"{name}.index.json").get("weight_map"):
+            parts = [_shard(folder, shard) for shard in sorted(set(shards.values()))]
+            return {name: tensor for part in parts for name, tensor in weights.read(part).tensors.items()}
+    raise NetmarkError(f"{folder.name} has neither {_WEIGHTS} nor pytorch_model.bin. Give its weights that name.")
+
+
+def _shard(folder: Folder, name: str) -> Path:
+    if re.fullmatch(r"\w[\w.-]*", name) and (file := folder.file(name)):
+        return file
+    raise NetmarkError(f"The weights' index names '{name}', which is not a file in {folder.name}. Restore the folder.")

@@ -1,0 +1,69 @@
+"""netmark's own files: safetensors, with the architecture, preprocessing and class names in the header."""
+
+from torch import nn
+
+from netmark import files, tensorfile
+from netmark.archs.building import build, classifier
+from netmark.archs.catalogue import ARCHS
+from netmark.archs.description import Description
+from netmark.archs.guards import GUARDS, Guard, bare
+from netmark.archs.libraries import LIBRARIES, explained
+from netmark.errors import NetmarkError
+from netmark.io.models.assembly import Origin, fill, origin_of, own_net, redescribed
+from netmark.io.models.weights import Stored
+from netmark.model import Classifier, Spec
+from netmark.records import Details
+
+FORMAT = 1
+TAG = "netmark-model"
+
+
+class _Header(tensorfile.Header):
+    spec: Spec | None
+    """None for a module that takes plain pixels and says nothing of itself."""
+    guards: list[tuple[str, Details]]
+    """Innermost first."""
+    origin: Origin | None = None
+    """For a timm or Transformers model, so that it can become a folder again."""
+
+
+def save(model: nn.Module, path: files.PathLike) -> None:
+    guards: list[tuple[str, Details]] = []
+    inner = model
+    while isinstance(inner, Guard):
+        guards.insert(0, (inner.kind, inner.settings))
+        inner = inner.model
+    origin = origin_of(inner)
+    header = _Header(
+        format=FORMAT,
+        spec=inner.spec if isinstance(inner, Classifier) else None,
+        guards=guards,
+        origin=origin if origin and origin.format != "checkpoint" else None,
+    )
+    files.write(path, tensorfile.pack(TAG, header.model_dump_json(), model.state_dict()))
+
+
+def load(stored: Stored, given: Description, instance: nn.Module | None) -> nn.Module:
+    header = tensorfile.header(_Header, stored.metadata[TAG], FORMAT, stored.file)
+    spec = header.spec
+    model: nn.Module
+    if spec and (spec.arch in ARCHS or spec.arch.partition(":")[0] in LIBRARIES):
+        Description.of(spec)  # refuses sizes past the limits
+        model = build(spec)
+    elif (net := own_net(given, None if instance is None else bare(instance))) is not None:
+        model = classifier(net, spec) if spec else net
+        given = given.but(arch="", arguments={})  # the class may have moved since
+    else:
+        raise NetmarkError(
+            f"{stored.file} holds the weights of a class that is not built into netmark, and files never carry code. "
+            "Name it with --arch package.module:Class, or in Python: netmark.load(path, arch=YourModel())."
+        )
+    if header.origin:
+        model.netmark_origin = header.origin  # type: ignore[assignment]
+    if spec:
+        model = redescribed(model, given)
+    with explained(f"rebuild the filters in {stored.file}"):
+        for kind, settings in header.guards:
+            model = GUARDS[kind](model, **settings)
+    fill(model, stored.tensors, stored.file)
+    return model if spec else redescribed(model, given)

@@ -1,0 +1,78 @@
+"""Models of the Transformers library: their configuration, and their weights under the names that it stores."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from netmark import tensorfile
+from netmark.archs.description import Description
+from netmark.archs.libraries import imported, transformers_class
+from netmark.data import numbered
+from netmark.io.models import processors
+from netmark.io.models.assembly import require_fit
+from netmark.io.models.sources import Folder
+
+PROCESSOR = "preprocessor_config.json"
+
+
+def processor_in(folder: Folder) -> dict[str, Any]:
+    return folder.json(PROCESSOR) or folder.json("processor_config.json").get("image_processor", {})
+
+
+def described(settings: dict[str, Any], processor: dict[str, Any]) -> Description:
+    """With no processor, the preprocessing is unknown. Names such as LABEL_3 are no names."""
+    with _quiet():
+        config = transformers_class(settings)[1]
+        channels = getattr(config, "num_channels", 3)
+        preprocessing = processors.measured(processor, config.model_type, channels) if processor else {}
+    names = [config.id2label[number] for number in range(config.num_labels)]
+    unnamed = names == [f"LABEL_{number}" for number in range(len(names))]
+    fields = {"arch": f"transformers:{config.model_type}", "arguments": settings, "classes": () if unnamed else names}
+    return Description.parse(fields | {"rounding": "down"} | preprocessing)
+
+
+def trained(settings: dict[str, Any], tensors: dict[str, Tensor], source: str) -> nn.Module:
+    """The library gets the weights but not the folder, so it follows nothing that the folder points to."""
+    with _quiet():
+        kind, config = transformers_class(settings)
+        net, report = kind.from_pretrained(
+            None,
+            config=config,
+            state_dict=tensors,
+            dtype=torch.float32,
+            use_kernels=False,
+            ignore_mismatched_sizes=True,  # they are refused below, by name
+            output_loading_info=True,
+        )
+    unused = [name for name in report["unexpected_keys"] if ".pooler." not in name]  # left over from pretraining
+    require_fit(source, list(report["missing_keys"]), unused, [found[0] for found in report["mismatched_keys"]])
+    return net
+
+
+def save(net: Any, classes: tuple[str, ...], folder: Path) -> None:
+    """The library writes the weights, because the names that it stores are not those in memory."""
+    with _quiet():
+        net.save_pretrained(folder, state_dict=tensorfile.plain(net.state_dict()))
+        if classes != numbered(len(classes)):
+            config = type(net.config).from_dict(net.config.to_dict())
+            config.id2label = dict(enumerate(classes))
+            config.label2id = {name: number for number, name in enumerate(classes)}
+            config.save_pretrained(folder)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    logging = imported("transformers").utils.logging
+    level, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        if bars:
+            logging.enable_progress_bar()

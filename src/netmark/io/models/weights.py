@@ -1,0 +1,74 @@
+"""Files of weights: safetensors, and PyTorch's own format with nothing but tensors and plain values allowed."""
+
+import argparse
+import re
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from netmark import files, progress, tensorfile
+from netmark.errors import NetmarkError
+
+SAFETENSORS = ".safetensors"
+PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
+
+_WRAPPERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")
+"""Averaged weights come first, because they are the ones that timm deploys."""
+
+
+@dataclass(frozen=True)
+class Stored:
+    file: Path
+    tensors: dict[str, Tensor]
+    metadata: Mapping[str, Any]
+    """A safetensors file's metadata, or what a training checkpoint holds beside the weights."""
+
+
+def read(file: Path) -> Stored:
+    """The content decides the format, whatever the file's name."""
+    if files.is_key(file):
+        raise NetmarkError(f"{file} is a key, not a model. Give the model file here.")
+    with file.open("rb") as stream:
+        if stream.read(9)[8:] == b"{":
+            metadata, tensors = tensorfile.unpack(file, "model")
+            return Stored(file, tensors, metadata)
+    content = _unpickled(file)
+    if _is_state(content):
+        return Stored(file, dict(content), {})
+    states = [name for name, value in content.items() if _is_state(value)] if isinstance(content, Mapping) else []
+    chosen = [name for name in _WRAPPERS if name in states][:1] or states
+    if len(chosen) != 1:
+        held = f"several sets of weights ({', '.join(map(str, states))})" if states else "no weights"
+        raise NetmarkError(f"{file} holds {held}. Save the classifier alone: torch.save(model.state_dict(), path).")
+    if len(states) > 1:
+        progress.note(f"Taking the weights under '{chosen[0]}' in {file.name}")
+    return Stored(file, dict(content[chosen[0]]), {"args": content.get("args"), "arch": content.get("arch")})
+
+
+def _unpickled(file: Path) -> Any:
+    try:
+        # timm's training script stores its arguments, which are plain data.
+        with file.open("rb") as stream, torch.serialization.safe_globals([argparse.Namespace]):  # noqa: SIM117
+            with warnings.catch_warnings(action="ignore"):
+                return torch.load(stream, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged pickle can raise anything
+        found = re.search(r"GLOBAL ([\w.]+)", str(error))
+        cause = f"It asks for {found[1][:80]}" if found else "It is damaged, or of another kind"
+        raise NetmarkError(
+            f"{file} is not a netmark model or a plain state dict. {cause}. Pickled objects, TorchScript and .pt2 "
+            "files can run code, so they are never loaded. Save the weights with torch.save(model.state_dict(), path), "
+            "or give the folder of a timm or Transformers model."
+        ) from None
+
+
+def _is_state(content: Any) -> bool:
+    return (
+        isinstance(content, Mapping)
+        and len(content) > 0
+        and all(isinstance(name, str) and isinstance(value, Tensor) for name, value in content.items())
+    )
