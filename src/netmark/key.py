@@ -13,7 +13,7 @@ import torch
 from pydantic import Field, PositiveInt
 from torch import Tensor
 
-from netmark import files, tensorfile
+from netmark import files, roster, tensorfile
 from netmark.data import Shape
 from netmark.errors import NetmarkError
 from netmark.records import Details
@@ -29,6 +29,7 @@ class _Header(tensorfile.Header):
     classes: Annotated[tuple[str, ...], Field(min_length=2)]
     shape: tuple[PositiveInt, PositiveInt, PositiveInt]
     notes: dict[str, float | None]
+    recipients: tuple[str, ...] = ()
     checksum: str = ""
 
 
@@ -47,6 +48,8 @@ class Key:
     """What comes after the draw. A verifier derives it again, or uses it only where it cannot help an accusation."""
     notes: Mapping[str, float | None] = field(default_factory=dict, repr=False)
     """What `embed` measured: `accuracy`, `accuracy_before`, `recall`, `control_recall` and `log10_p`."""
+    recipients: tuple[str, ...] = field(default=(), repr=False)
+    """Who has a copy. Each one's own mark follows from her name, so that the list can grow."""
 
     @property
     def stream(self) -> Stream:
@@ -60,6 +63,15 @@ class Key:
             Stream(self.secret) / "bound" / _digest([self.scheme, self.options, self.classes, self.shape], self.claim)
         )
 
+    def bound_to(self, recipient: str) -> Stream:
+        """Randomness for one recipient's own labels or signs."""
+        return self.bound / "recipient" / recipient
+
+    @property
+    def digest(self) -> str:
+        """SHA-256 of all that the key holds. It discloses nothing, since the secret is among that."""
+        return _checksum(*self._contents())
+
     def claiming(self, **tensors: Tensor) -> Self:
         return replace(self, claim={**self.claim, **_detached(tensors)})
 
@@ -68,6 +80,11 @@ class Key:
 
     def save(self, path: files.PathLike) -> None:
         """Write one file with mode 0600, atomically. An existing file is never replaced."""
+        header, tensors = self._contents()
+        header = header.model_copy(update={"checksum": _checksum(header, tensors)})
+        files.write(path, tensorfile.pack(files.KEY_TAG, header.model_dump_json(), tensors), secret=True)
+
+    def _contents(self) -> tuple[_Header, dict[str, Tensor]]:
         tensors = {f"claim/{name}": tensor for name, tensor in self.claim.items()}
         tensors |= {f"extras/{name}": tensor for name, tensor in self.extras.items()}
         header = _Header(
@@ -78,12 +95,13 @@ class Key:
             classes=self.classes,
             shape=self.shape,
             notes=dict(self.notes),
+            recipients=self.recipients,
         )
-        header = header.model_copy(update={"checksum": _checksum(header, tensors)})
-        files.write(path, tensorfile.pack(files.KEY_TAG, header.model_dump_json(), tensors), secret=True)
+        return header, tensors
 
     @classmethod
     def load(cls, path: files.PathLike) -> Self:
+        """The key, with any recipients that were added later and are listed beside it."""
         file = Path(path).expanduser()
         metadata, tensors = tensorfile.unpack(file, "key")
         if files.KEY_TAG not in metadata:
@@ -96,7 +114,10 @@ class Key:
             for part in ("claim/", "extras/")
         )
         secret = bytes.fromhex(header.secret)
-        return cls(header.scheme, header.options, header.classes, header.shape, secret, claim, extras, header.notes)
+        names = tuple(dict.fromkeys([*header.recipients, *roster.read(file)]))
+        return cls(
+            header.scheme, header.options, header.classes, header.shape, secret, claim, extras, header.notes, names
+        )
 
 
 def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -2,7 +2,12 @@
 
 import math
 
+import numpy as np
+from numpy.typing import NDArray
+
 DEFAULT_ALPHA = 1e-6
+SMALLEST_LOG10_TAIL = -300
+"""Counted tails stop here, before floats run out."""
 
 
 def binomial_tail(hits: int, trials: int, chance: float) -> float:
@@ -24,6 +29,19 @@ def binomial_tail(hits: int, trials: int, chance: float) -> float:
 def hoeffding_tail(z: float) -> float:
     """log10 of a bound on the probability that a unit-norm sum of independent fair signs reaches `z`."""
     return -z * z / 2 / math.log(10) if z > 0 else 0.0
+
+
+def signed_sum_tails(weights: NDArray[np.int64], sums: NDArray[np.int64]) -> NDArray[np.float64]:
+    """log10 of the exact probability that the weights, under independent fair signs, add up to at least each sum."""
+    sizes = np.sort(np.abs(weights[weights != 0]))
+    chances, end = np.zeros(sizes.sum() + 1), 1  # of each total of the weights that get a plus
+    chances[0] = 1
+    for size in sizes:
+        chances[size : end + size] += chances[:end].copy()
+        end += size
+        chances[:end] /= 2
+    tails = chances[::-1].cumsum()[::-1]
+    return np.log10(tails[(sums + sizes.sum()) // 2].clip(10.0**SMALLEST_LOG10_TAIL, 1))
 
 
 def reaches(log10_p: float, alpha: float) -> bool:

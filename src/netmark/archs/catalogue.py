@@ -15,6 +15,7 @@ DEEP: Settings = {
     "shift": 2,
     "flip": True,
 }
+AIR: Settings = DEEP | {"batch": 1024}
 OTHER: Settings = DEEP | {"rate": 2e-3, "batch": 128}
 """For architectures that netmark knows nothing about."""
 
@@ -48,5 +49,6 @@ ARCHS = {
     "resnet34": Arch("ResNet-34.", "resnet:resnet", ((3, 4, 6, 3),), DEEP, _COSINE),
     "resnet50": Arch("ResNet-50, with bottleneck blocks.", "resnet:resnet", ((3, 4, 6, 3), 64, True), DEEP, _COSINE),
     "resnet56": Arch("ResNet-56: deep and narrow.", "resnet:resnet", ((9, 9, 9), 16), DEEP, _COSINE),
+    "airnet": Arch("A wide, shallow network that trains in seconds on a GPU.", "plain:airnet", (), AIR, _COSINE),
     "vgg16": Arch("VGG-16 with batch normalisation.", "plain:vgg16", (), DEEP, _COSINE),
 }

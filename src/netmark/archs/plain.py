@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from netmark.archs.blocks import conv_norm, pool
+from netmark.archs.blocks import averaged, conv_norm, pool
 from netmark.data import Shape
 
 
@@ -32,3 +32,14 @@ def vgg16(shape: Shape, classes: int) -> nn.Module:
         layers.append(pool())
     head = nn.Flatten(), nn.Linear(inputs, 256), nn.ReLU(), nn.Linear(256, classes)
     return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), *head)
+
+
+def airnet(shape: Shape, classes: int) -> nn.Module:
+    """In the manner of Jordan's airbench: a 2x2 stem, then three wide stages that pool before they normalise."""
+    layers: list[nn.Module] = [nn.Conv2d(shape[0], 24, 2), nn.GELU()]
+    inputs = 24
+    for outputs in (64, 256, 256):
+        first, norm = conv_norm(inputs, outputs)
+        layers += [first, pool(), norm, nn.GELU(), *conv_norm(outputs, outputs), nn.GELU()]
+        inputs = outputs
+    return nn.Sequential(*layers, *averaged(inputs, classes))

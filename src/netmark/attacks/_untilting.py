@@ -11,7 +11,7 @@ from netmark.data import Images
 from netmark.model import reinitialised, run
 from netmark.schemes._spread import probes
 from netmark.schemes._spread.carriers import Carriers
-from netmark.schemes._spread.probes import Made
+from netmark.schemes._spread.probes import Made, least_sure
 from netmark.schemes._spread.survey import Reference
 from netmark.schemes._spread.teacher import strength_for
 from netmark.training import fit
@@ -33,27 +33,28 @@ def untilted(thief: Thief, counter: Counter) -> Images:
     `project` regresses the marked model's departure from that honest model on the carriers, and takes it away.
     """
     parts = [thief.aux, *(made_by(thief, kind, len(thief.own)) for kind in ("collage", "far"))]
-    marked = Reference.calibrated(thief.model, thief.own)
-    hard, hard_logits = marked.unsure(thief.own, max(200, len(thief.own) // 3))
-    carriers = Carriers.fit(hard.pixels, hard_logits, 256, thief.mirrors)
-    logits = [marked.logits(part) for part in parts]
+    marked, own = Reference.calibrated(thief.model, thief.own)
+    logits, hard = [marked.logits(part) for part in parts], least_sure(own, max(200, len(thief.own) // 3))
+    near = Carriers.fit(thief.own[hard], own[hard], 256, thief.mirrors)
+    far = Carriers.fit(parts[2], 0.1 * logits[2], 512, thief.mirrors)
 
     if counter == "overwrite":
-        signs = torch.from_numpy((thief.stream / "signs").signs(carriers.mixer.shape[1])).float()
-        own = marked.logits(thief.own.pixels)
-        near = strength_for(_OVERWRITING_POINTS, own, carriers.tilt(thief.own.pixels, signs))
-        strengths = near, near, 2 * float(logits[2].std())
-        logits = [
-            old + strength * carriers.tilt(part, signs)
-            for part, old, strength in zip(parts, logits, strengths, strict=True)
-        ]
+        near_signs, far_signs = (
+            torch.from_numpy((thief.stream / "signs" / number).signs(band.mixer.shape[1])).float()
+            for number, band in enumerate((near, far))
+        )
+        strength = strength_for(_OVERWRITING_POINTS, own, near.tilt(thief.own, near_signs))
+        tilts = [strength * near.tilt(part, near_signs) for part in parts[:2]]
+        tilts.append(2 * logits[2].std() * far.tilt(parts[2], far_signs))
+        logits = [old + tilt for old, tilt in zip(logits, tilts, strict=True)]
     else:
         honest = thief.once(
             "honest", lambda: fit(reinitialised(thief.model), thief.own, recipe_for(thief.model, thief.data))
         )
         for number, part in enumerate(parts):
             if counter == "project":
-                logits[number] = _without_tilt(logits[number], run(honest, part), carriers.components(part))
+                components = torch.cat([near.components(part), far.components(part)], 1)
+                logits[number] = _without_tilt(logits[number], run(honest, part), components)
             elif number:
                 logits[number] = run(honest, part)
     return Images(torch.cat(parts), torch.cat(logits).argmax(1))

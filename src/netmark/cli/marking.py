@@ -1,12 +1,12 @@
 """The commands that make models."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import netmark
-from netmark import files, registry
+from netmark import files, registry, roster
 from netmark.cli.app import Data, Epochs, Json, Recipe, Seed, Set, Train, app
 from netmark.cli.console import accuracies, settings, show, working
 
@@ -38,9 +38,19 @@ def embed(
     data: Data,
     out: Annotated[Path, Option(help="The marked model to write.")],
     key: Annotated[Path, Option(help="The key file to create. An existing file is never overwritten.")],
-    model: Annotated[Path | None, Argument(help="A trained model. Leave it out to train --arch from scratch.")] = None,
-    arch: Annotated[str | None, Option(help="See `netmark list archs`.")] = None,
-    scheme: Annotated[str, Option(help="See `netmark list schemes`.")] = registry.DEFAULT_SCHEME,
+    model: Annotated[str | None, Argument(help="A trained model. Leave it out to train --arch from scratch.")] = None,
+    arch: Annotated[
+        str | None, Option(help="The architecture to train (see `netmark list archs`), or that of a bare checkpoint.")
+    ] = None,
+    scheme: Annotated[
+        str | None, Option(help=f"See `netmark list schemes`. Default: {registry.DEFAULT_SCHEME}.")
+    ] = None,
+    recipients: Annotated[
+        list[str] | None,
+        Option(
+            "--recipient", metavar="NAME", help="Make a traceable copy for her in --out. A key that exists gains her."
+        ),
+    ] = None,
     options: Set = None,
     budget: Annotated[float | None, Option(help="The most accuracy, in points, that marking may cost.")] = None,
     epochs: Epochs = None,
@@ -51,24 +61,39 @@ def embed(
 ) -> None:
     """Mark a model and create its key."""
     with working():
-        _, made = netmark.embed(
+        marked, made = netmark.embed(
             model,
             data,
-            registry.resolve("schemes", scheme, settings(options)),
+            registry.resolve("schemes", scheme or registry.DEFAULT_SCHEME, settings(options)) if options else scheme,
             arch=arch,
             out=out,
             key=key,
+            recipients=recipients or (),
             budget=budget,
             epochs=epochs,
             seed=seed,
             recipe=recipe,
             settings=settings(changes),
         )
-    show(
-        as_json,
-        {"scheme": made.scheme, **made.notes, "model": str(out), "key": str(key)},
-        f"Marked with {made.scheme}, saved, reloaded and verified.",
-        accuracies(made.notes["accuracy"], made.notes.get("accuracy_before")),
-        f"Model: {out}",
+    result: dict[str, Any] = {
+        "scheme": made.scheme,
+        **made.notes,
+        "model": str(out),
+        "key": str(key),
+        "recipients": made.recipients,
+    }
+    lines = [f"Marked with {made.scheme}, saved, reloaded and verified."]
+    if recipients:
+        result |= {
+            "accuracy": min(marked.accuracies.values()),
+            "copies": {name: str(path) for name, path in marked.made.items()},
+        }
+        lines += [f"Copy for {name}: {path} ({marked.accuracies[name]:.2%})" for name, path in marked.made.items()]
+    lines += [
+        accuracies(result["accuracy"], made.notes.get("accuracy_before")),
+        "" if recipients else f"Model: {out}",
         f"Key: {key} (keep it secret, and keep a copy: it cannot be made again)",
-    )
+    ]
+    if (later := roster.beside(key.expanduser())).exists():
+        lines.append(f"Recipients added later: {later} (keep it beside the key)")
+    show(as_json, result, *lines)

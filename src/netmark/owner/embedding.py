@@ -2,13 +2,13 @@
 
 import copy
 import secrets
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
 
 from torch import nn
 
-from netmark import files, progress, registry
+from netmark import files, progress, registry, roster
 from netmark.archs.building import create, recipe_for
 from netmark.archs.catalogue import ARCHS
 from netmark.data import Data
@@ -17,76 +17,100 @@ from netmark.io import models
 from netmark.io.datasets import DataLike, load_data
 from netmark.io.pairing import does_the_task, load_pair, require_trained
 from netmark.key import Key
-from netmark.model import accuracy, best_device, unfrozen
+from netmark.model import best_device, unfrozen
+from netmark.owner import copies
+from netmark.owner.acceptance import accepted, check_saved
 from netmark.owner.training import adjusted
-from netmark.owner.verifying import verify
+from netmark.owner.verifying import KeyLike, as_key
 from netmark.schemes import Job, Scheme
-from netmark.schemes._verdicts import blank_key
-from netmark.suspects import as_suspect
+from netmark.schemes._base import Loop
+from netmark.schemes._verdicts import blank_key, scheme_of
 from netmark.training import Recipe, fit, seeded, tuning_recipe
 
-_LEAST_RECALL = 0.9
 
-
+@overload
+def embed(
+    model: models.ModelLike | None, data: DataLike, scheme: Any = None, *, recipients: Sequence[str], **more: Any
+) -> tuple[copies.Copies, Key]: ...
+@overload
+def embed(model: models.ModelLike | None, data: DataLike, scheme: Any = None, **more: Any) -> tuple[nn.Module, Key]: ...
 def embed(
     model: models.ModelLike | None,
     data: DataLike,
-    scheme: str | Scheme = registry.DEFAULT_SCHEME,
+    scheme: str | Scheme | None = None,
     *,
-    arch: str | None = None,
+    arch: models.ArchLike | None = None,
     out: files.PathLike | None = None,
-    key: files.PathLike | None = None,
+    key: KeyLike | None = None,
+    recipients: Sequence[str] = (),
     budget: float | None = None,
     epochs: float | None = None,
     seed: int = 0,
     recipe: str = "fast",
     settings: Mapping[str, Any] | None = None,
+    loop: Loop | None = None,
     secret: bytes | None = None,
     **options: Any,
-) -> tuple[nn.Module, Key]:
+) -> tuple[nn.Module | copies.Copies, Key]:
     """Mark a copy of a trained `model`, or with `model=None` train `arch` from scratch. `options` are the scheme's.
 
-    `budget` is the most accuracy, in points, that marking may cost. With `out` and `key` both are saved, the key
-    first. `seed` drives training only: the secret is always fresh, unless a test supplies one.
+    The scheme is `spread` unless you name another. `budget` is the most accuracy, in points, that marking may cost.
+    With `out` and `key` both are saved, the key first. `seed` drives training only: the secret is always fresh, unless
+    a test supplies one. `loop(model, mark)`, if given, trains in place of netmark, on `mark.loss(model, x, y)`.
+
+    With `recipients`, the first result holds a copy for each name, and `out` is a folder. An existing `key` then gains
+    these recipients.
     """
-    method: Scheme = registry.resolve("schemes", scheme, options)
-    _check_request(model, data, arch, out, key, budget, secret)
+    known = as_key(key) if key and recipients and (isinstance(key, Key) or _holds_key(key)) else None
+    names = roster.checked(recipients, known.recipients if known else ())
+    method = _scheme(scheme, options, known)
+    _check_request(model, data, arch, out, key, budget, secret, adding=known is not None)
     adjusted(Recipe(), epochs, settings)
     with seeded(seed):
         if model is None:
             loaded = load_data(data)
             marked: nn.Module = create(str(arch), loaded).to(best_device())
         else:
-            original, loaded = load_pair(model, data)
-            require_trained(original, loaded)
+            original, loaded = load_pair(model, data, arch)
             marked = copy.deepcopy(original).eval()
         method.check(loaded)
+        if names:
+            copies.check(marked, out, names)
+        elif out is not None:
+            models.check_target(marked, out)
 
         # From scratch there is no accuracy to compare with, so a stated budget is met by marking a trained model.
-        trained = model is not None or method.needs_trained or budget is not None
-        if model is None and trained:
+        untrained = model is None or (loop is not None and not does_the_task(marked, loaded))
+        trained = not untrained or method.needs_trained or budget is not None or known is not None
+        if trained and model is not None:
+            require_trained(marked, loaded)
+        elif trained:
             progress.note(f"Training {arch} on {loaded.name}")
             fit(marked, loaded.train, adjusted(recipe_for(marked, loaded, recipe), epochs, settings))
-        unmarked = copy.deepcopy(marked) if trained else None
-        plan = further(method, marked, loaded) if trained else recipe_for(marked, loaded, recipe)
+        plan = further(method, marked, loaded) if trained and not loop else recipe_for(marked, loaded, recipe)
         plan = plan.but(min_steps=max(plan.min_steps, method.steps))
         if model is not None or not trained:
             plan = adjusted(plan, epochs, settings)
 
         progress.note(f"Embedding {method.name}")
-        job = Job(marked, loaded, loaded.train, plan, method.budget if budget is None else budget)
-        made = blank_key(method, marked, loaded, secret or secrets.token_bytes(32), trained=trained)
+        unmarked = copy.deepcopy(marked) if trained else None
+        job = Job(marked, loaded, loaded.train, plan, method.budget if budget is None else budget, unmarked, loop)
         with unfrozen(marked):
-            made = method.embed(job, made)
-    made = _accepted(method, job, made, unmarked)
+            if known:
+                copies.check_unmarked(job, known)
+                method.embed_again(job, known)
+            else:
+                blank = blank_key(method, marked, loaded, secret or secrets.token_bytes(32), trained=trained)
+                known = accepted(method, job, method.embed(job, blank))
+        if names:
+            return copies.issue(method, job, known, names, out, None if isinstance(key, Key) else key)
 
-    if key is not None:
-        made.save(key)
-    if out is not None and key is not None:
-        models.save(marked, out)
-        if verify(models.load(out, arch=marked), Key.load(key)).outcome != "detected":
-            raise NetmarkError(f"{out} does not verify after saving. Check the disk, and embed again with a new key.")
-    return (marked if isinstance(model, nn.Module) else marked.cpu()), made
+    if key is not None and not isinstance(key, Key):
+        known.save(key)
+        if out is not None:
+            models.save(job.model, out)
+            check_saved(method, job.model, out, Key.load(key))
+    return (job.model if isinstance(model, nn.Module) else job.model.cpu()), known
 
 
 def further(scheme: Scheme, model: nn.Module, data: Data) -> Recipe:
@@ -94,56 +118,48 @@ def further(scheme: Scheme, model: nn.Module, data: Data) -> Recipe:
     scratch, plan = recipe_for(model, data), tuning_recipe(model, data.train, scheme.fastest)
     if not scheme.effort:
         return plan
-    steps = round(scheme.effort * scratch.epochs * len(data.train) / plan.batch)
-    return plan.but(shift=scratch.shift, flip=scratch.flip).lasting(max(steps, scheme.steps))
+    steps = round(scheme.effort * scratch.epochs * len(data.train) / Recipe().batch)
+    return plan.but(shift=scratch.shift, flip=scratch.flip).lasting(steps)
+
+
+def _holds_key(path: files.PathLike) -> bool:
+    return files.is_key(Path(path).expanduser())
+
+
+def _scheme(scheme: str | Scheme | None, options: Mapping[str, Any], known: Key | None) -> Scheme:
+    if known is None:
+        return registry.resolve("schemes", scheme or registry.DEFAULT_SCHEME, options)
+    fixed = scheme_of(known)
+    if registry.resolve("schemes", fixed if scheme in (None, fixed.name) else scheme or "", options) != fixed:
+        raise NetmarkError(
+            f"This key's scheme is {fixed.name}, and neither that nor its options can change. Leave them out to add "
+            "recipients to it, or give the path of a new key."
+        )
+    return fixed
 
 
 def _check_request(
     model: models.ModelLike | None,
     data: DataLike,
-    arch: str | None,
+    arch: models.ArchLike | None,
     out: files.PathLike | None,
-    key: files.PathLike | None,
+    key: KeyLike | None,
     budget: float | None,
     secret: bytes | None,
+    *,
+    adding: bool,
 ) -> None:
-    if (model is None) == (arch is None):
-        raise NetmarkError(f"Give either a trained model, or an architecture to train ({', '.join(ARCHS)}); not both.")
-    if out is not None and key is None:
+    if model is None and arch is None:
+        raise NetmarkError(f"Give either a trained model, or an architecture to train ({', '.join(ARCHS)}).")
+    if out is not None and (key is None or isinstance(key, Key)):
         raise NetmarkError("A marked model is no use without its key. Give a path for the key too.")
     if budget is not None and not 0 < budget <= 100:
         raise NetmarkError(f"The budget is in points of accuracy, above 0 and up to 100, not {budget:g}.")
     if secret is not None and len(secret) != 32:
         raise NetmarkError("A secret has 32 bytes. Leave it out to get a fresh one.")
-    if key is not None:
+    if isinstance(key, Key) and not adding:
+        raise NetmarkError("An existing key can only gain recipients. Name some, or leave the key out.")
+    if key is not None and not isinstance(key, Key) and not adding:
         files.check_target(key, secret=True)
     if out is not None:
-        files.check_target(out)
         files.check_apart(out, key=key, model=model, data=data)
-
-
-def _accepted(scheme: Scheme, job: Job, key: Key, unmarked: nn.Module | None) -> Key:
-    """The finished key, or advice on why this marking is not fit to ship."""
-    marked, data = job.model, job.data
-    if not does_the_task(marked, data):
-        raise NetmarkError("The marked model scores near chance. Nothing was saved. Train longer or at a lower rate.")
-    verdict = verify(marked, key)
-    if verdict.outcome != "detected" or (verdict.recall is not None and verdict.recall < _LEAST_RECALL):
-        recall = "" if verdict.recall is None else f", recall {verdict.recall:.0%}"
-        raise NetmarkError(
-            f"The mark did not take ({verdict.outcome}{recall}). Nothing was saved. "
-            "Give it more epochs, change the scheme's options, or choose another scheme."
-        )
-    after = accuracy(marked, data.test)
-    notes = {"accuracy": after, "recall": verdict.recall, "log10_p": verdict.log10_p}
-    if unmarked is None:
-        return replace(key, notes=notes)
-
-    before = accuracy(unmarked, data.test)
-    if job.overspent(unmarked):
-        raise NetmarkError(
-            f"Marking cost {100 * (before - after):.2f} points, past the budget of {job.budget:g}. Nothing was saved. "
-            "Raise the budget, give it more epochs, or choose a lighter mark."
-        )
-    control = scheme.recall(as_suspect(unmarked, key.classes), key)
-    return replace(key, notes=notes | {"accuracy_before": before, "control_recall": control})

@@ -1,7 +1,10 @@
 """What a scheme is."""
 
+import math
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import ClassVar, Literal
 
 from torch import Tensor, nn
@@ -13,10 +16,24 @@ from netmark.key import Key
 from netmark.model import predict
 from netmark.options import Options
 from netmark.records import Basis, Details
+from netmark.schemes import _recipients
 from netmark.suspects import Suspect
 from netmark.training import Objective, Recipe, fit
 
-Family = Literal["content", "additive", "in-distribution", "adversarial", "abstract", "one-class", "static", "tilt"]
+Family = Literal[
+    "content",
+    "additive",
+    "in-distribution",
+    "adversarial",
+    "abstract",
+    "one-class",
+    "static",
+    "composite",
+    "tilt",
+    "served",
+    "weights",
+]
+Loop = Callable[[nn.Module, Objective], object]
 
 
 @dataclass
@@ -24,23 +41,41 @@ class Job:
     """One embedding."""
 
     model: nn.Module
-    """Changed in place."""
+    """Changed in place, or replaced by what `Scheme.served` makes of it."""
     data: Data
     images: Images
     """What the model trains on beside the mark. A scheme may take images out."""
     recipe: Recipe
     budget: float
     """The points of accuracy that the owner will spend."""
+    unmarked: nn.Module | None = None
+    """The model before any mark. None where it is marked from scratch."""
+    loop: Loop | None = None
+    """The owner's own training loop, to run in place of ours."""
 
     def fit(self, objective: Objective) -> None:
-        fit(self.model, self.images, self.recipe, objective, "Embedding")
+        if self.loop is None:
+            fit(self.model, self.images, self.recipe, objective, "Embedding")
+            return
+        with objective.attached(self.model):
+            self.loop(self.model.train(), objective)
+        self.model.eval()
 
-    def overspent(self, unmarked: nn.Module) -> bool:
+    @cached_property
+    def right_before(self) -> Tensor | None:
+        """Which test images the unmarked model gets right."""
+        return None if self.unmarked is None else predict(self.unmarked, self.data.test) == self.data.test.labels
+
+    def right(self) -> Tensor:
+        return predict(self.model, self.data.test) == self.data.test.labels
+
+    def overspent(self, right: Tensor | None = None) -> bool:
         """A small test set cannot show a small loss, so only a loss beyond twice its sampling error counts."""
-        test = self.data.test
-        before, after = (predict(model, test.pixels) == test.labels for model in (unmarked, self.model))
+        if (before := self.right_before) is None:
+            return False
+        after = self.right() if right is None else right
         lost = int(before.sum() - after.sum()) - 2 * int((before != after).sum()) ** 0.5
-        return 100 * lost / len(test) > self.budget
+        return 100 * lost / len(after) > self.budget
 
 
 @dataclass(frozen=True)
@@ -50,6 +85,15 @@ class Finding:
     log10_p: float
     recall: float | None = None
     details: Details = field(default_factory=dict)
+    recipients: list[str] = field(default_factory=list)
+    """Those whose own marks the suspect carries, the clearest first."""
+
+    def tracing(self, log10_p: Mapping[str, float], alpha: float) -> "Finding":
+        """With the recipients named whose own p-values reach `alpha`, after paying for each recipient tested."""
+        paid = {name: value + math.log10(len(log10_p)) for name, value in log10_p.items()}
+        named = sorted((name for name in paid if stats.reaches(paid[name], alpha)), key=paid.__getitem__)
+        details: Details = {"recipients_log10_p": {name: paid[name] for name in named}}
+        return replace(self, recipients=named, details=self.details | details)
 
 
 @dataclass(frozen=True)
@@ -88,6 +132,14 @@ class Scheme(Options):
     def check(self, data: Data) -> None:
         """Refuse, before any training, options that cannot work on this data."""
 
+    def known_as(self) -> str:
+        """The scheme that a thief who knows this one would guess triggers for."""
+        return self.name
+
+    def served(self, model: nn.Module, key: Key) -> nn.Module:
+        """What answers the public, given the saved weights. It differs where the mark lies in a wrapper."""
+        return model
+
     def strictest(self, key: Key) -> float:
         """log10 of the smallest p-value that this key can ever give."""
         return float("-inf")
@@ -99,6 +151,23 @@ class Scheme(Options):
     def challenged(self, suspect: Suspect, key: Key, alpha: float, challenge: Challenge) -> Finding:
         """`test`, on the verifier's terms."""
         raise NotApplicable(f"A {self.name} key can be tested only on its own triggers. Verify without that option.")
+
+    def examine(self, suspect: Suspect, key: Key, alpha: float, challenge: Challenge | None = None) -> Finding:
+        """Is it the owner's and, if so, whose copy? Each answer is wrong with probability at most `alpha`."""
+        finding = self.challenged(suspect, key, alpha, challenge) if challenge else self.test(suspect, key, alpha)
+        if key.recipients and stats.reaches(finding.log10_p, alpha):
+            return finding.tracing(_recipients.traces(suspect, key), alpha)
+        return finding
+
+    def copy_for(self, job: Job, key: Key, name: str) -> None:
+        """Turn `job.model`, which has the owner's mark, into one recipient's copy. The recipe is a short one."""
+        job.fit(_recipients.Tracing(job.model, self.probes(key), _recipients.tracers(key, name)))
+
+    def embed_again(self, job: Job, key: Key) -> None:
+        """Put a finished key's mark into the unmarked `job.model`, so that more copies can be made."""
+        if "triggers" not in key.extras:
+            raise NotApplicable(f"A {self.name} key cannot take more recipients. Embed again with a new key.")
+        job.fit(_recipients.Tracing(job.model, None, Images(key.extras["triggers"], key.extras["labels"])))
 
     @abstractmethod
     def embed(self, job: Job, key: Key) -> Key:

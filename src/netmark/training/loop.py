@@ -2,12 +2,12 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
 from netmark import progress
 from netmark.data import Images, floats
@@ -17,8 +17,10 @@ from netmark.training.augment import augmented
 from netmark.training.objective import Objective
 from netmark.training.optimiser import Optimiser
 from netmark.training.recipe import Recipe
+from netmark.training.replay import Replayed, can_replay
 
 _CHECK_EVERY = 100  # steps between looks at the loss; each look waits for the device
+_WORTH_RECORDING = 20  # steps
 
 
 def fit(model: M, images: Images, recipe: Recipe, objective: Objective | None = None, title: str = "Training") -> M:
@@ -40,27 +42,33 @@ def epochs(
         cut = max(1, len(images) // 10)
         stopper, images = _EarlyStop(images[:cut], recipe.patience), images[cut:]
     device = device_of(model)
-    pixels, labels = images.pixels.to(device), images.labels.to(device)
     steps, per_epoch = recipe.steps(len(images)), recipe.steps_per_epoch(len(images))
     mixed = recipe.mixed_precision and _has_bfloat16(device)
+    batches, rate = _batches(images, recipe, device), torch.zeros((), device=device)
 
+    def learn(pixels: Tensor, labels: Tensor) -> Tensor:
+        batch = augmented(floats(pixels), recipe.shift, recipe.flip)
+        with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
+            loss = objective.loss(model, batch, labels)
+        loss.backward()
+        optimiser.step(rate)
+        return loss.detach()
+
+    replays = device.type == "cuda" and steps >= _WORTH_RECORDING and objective.replayable and can_replay(model)
+    advance: Callable[[Tensor, Tensor], Tensor] = Replayed(learn, device) if replays else learn
     with objective.attached(model):
         trained = [*model.parameters(), *objective.parameters()]
         optimiser = Optimiser(trained, recipe, torch.bfloat16 if mixed else torch.float32)
         for step in progress.track(range(steps), title, steps):
             epoch, place = divmod(step, per_epoch)
             if place == 0:
-                batches = torch.randperm(len(images), device=device).split(recipe.batch)
                 model.train()
             objective.progress = (step + 0.5) / steps
-            batch = augmented(floats(pixels.index_select(0, batches[place])), recipe.shift, recipe.flip)
-            with torch.autocast(device.type, torch.bfloat16, enabled=mixed):
-                loss = objective.loss(model, batch, labels[batches[place]])
-            loss.backward()
-            optimiser.step(recipe.rate_at(objective.progress, epoch))
+            rate.fill_(recipe.rate_at(objective.progress, epoch))
+            loss = advance(*next(batches))
 
             epoch_ends = place + 1 == per_epoch or step + 1 == steps
-            if (epoch_ends or step % _CHECK_EVERY == 0) and not all(t.isfinite().all() for t in (loss, *trained)):
+            if (epoch_ends or step % _CHECK_EVERY == 0) and not _finite([loss, *trained]):
                 raise Diverged(
                     f"Training diverged by step {step + 1}: the loss or a weight is no longer a finite number. "
                     f"Lower the learning rate, now {recipe.rate:g}."
@@ -72,6 +80,21 @@ def epochs(
                     break
         if stopper:
             model.load_state_dict(stopper.best)
+
+
+def _batches(images: Images, recipe: Recipe, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+    """Full batches of 8-bit pixels and labels on the device, shuffled anew for each epoch."""
+    if images.in_memory and (device.type != "cuda" or images.pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 2):
+        images = images.to(device)
+    while True:
+        order = torch.randperm(len(images), device=images.labels.device)
+        for index in order.split(recipe.batch)[: recipe.steps_per_epoch(len(images))]:
+            yield images.take(index).to(device), images.labels.index_select(0, index).to(device)
+
+
+@torch.no_grad()
+def _finite(tensors: list[Tensor]) -> bool:
+    return bool(torch.stack([tensor.sum() for tensor in tensors]).isfinite().all())
 
 
 @contextmanager
@@ -95,10 +118,10 @@ class _EarlyStop:
     def __init__(self, validation: Images, patience: int) -> None:
         self.validation, self.patience = validation, patience
         self.lowest, self.waited = math.inf, 0
-        self.best: dict[str, torch.Tensor] = {}
+        self.best: dict[str, Tensor] = {}
 
     def gives_up(self, model: nn.Module) -> bool:
-        loss = float(F.cross_entropy(run(model, self.validation.pixels), self.validation.labels))
+        loss = float(F.cross_entropy(run(model, self.validation), self.validation.labels))
         self.waited += 1
         if loss < self.lowest or not self.best:
             self.lowest, self.waited, self.best = loss, 0, copy.deepcopy(model.state_dict())

@@ -25,8 +25,8 @@ class Optimiser:
         self.counts = {tensor: torch.zeros((), device=tensor.device) for tensor in self.parameters}
 
     @torch.no_grad()
-    def step(self, rate: float) -> None:
-        """Apply the gradients and clear them."""
+    def step(self, rate: Tensor) -> None:
+        """Apply the gradients and clear them. The rate is a tensor, so that a recorded step can follow a schedule."""
         grads = {tensor: tensor.grad for tensor in self.parameters if tensor.grad is not None}
         if self.recipe.optimiser == "muon":
             for tensor in [tensor for tensor in grads if _is_matrix(tensor)]:
@@ -35,12 +35,12 @@ class Optimiser:
         for tensor in self.parameters:
             tensor.grad = None
 
-    def _sgd(self, tensors: list[Tensor], grads: list[Tensor], rate: float) -> None:
+    def _sgd(self, tensors: list[Tensor], grads: list[Tensor], rate: Tensor) -> None:
         sgd(
             tensors,
             grads,
             [self.means[tensor] for tensor in tensors],
-            foreach=True,
+            fused=True,
             lr=rate,
             momentum=_MOMENTUM,
             weight_decay=self.recipe.weight_decay,
@@ -49,7 +49,7 @@ class Optimiser:
             maximize=False,
         )
 
-    def _adam(self, tensors: list[Tensor], grads: list[Tensor], rate: float) -> None:
+    def _adam(self, tensors: list[Tensor], grads: list[Tensor], rate: Tensor) -> None:
         means, squares, counts = ([state[t] for t in tensors] for state in (self.means, self.squares, self.counts))
         adam(
             tensors,
@@ -59,6 +59,7 @@ class Optimiser:
             [],
             counts,
             fused=True,
+            capturable=rate.is_cuda,
             lr=rate,
             beta1=_MOMENTUM,
             beta2=0.999,
@@ -69,7 +70,7 @@ class Optimiser:
             maximize=False,
         )
 
-    def _muon(self, tensor: Tensor, grad: Tensor, rate: float) -> None:
+    def _muon(self, tensor: Tensor, grad: Tensor, rate: Tensor) -> None:
         """Step along the momentum with its singular values evened out. `torch.optim.Muon` refuses convolutions."""
         update = grad.lerp(self.means[tensor].lerp_(grad, 1 - _MOMENTUM), _MOMENTUM).flatten(1)
         tall = update.shape[0] > update.shape[1]
@@ -78,9 +79,9 @@ class Optimiser:
             gram = x @ x.T
             x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
         size = 0.2 * max(update.shape) ** 0.5  # as large as a typical Adam step, so that one rate serves both
-        tensor.mul_(1 - rate * self.recipe.weight_decay).sub_(
-            (x.T if tall else x).reshape_as(tensor), alpha=rate * size
-        )
+        if self.recipe.weight_decay:
+            tensor.mul_(1 - rate * self.recipe.weight_decay)
+        tensor.addcmul_((x.T if tall else x).reshape_as(tensor), rate, value=-size)
 
 
 def _is_matrix(tensor: Tensor) -> bool:

@@ -17,10 +17,11 @@ def tuning_recipe(model: nn.Module, images: Images, fastest: float = _RATES[0]) 
 
     Safe rates differ a hundredfold between a small convolutional network and a pretrained transformer.
     """
-    sample = images.sample(500)
+    large = images.shape[1] * images.shape[2] > 64**2
+    sample = images.sample(200 if large else 500)
     floor = accuracy(model, sample) - 0.05
     for rate in (rate for rate in _RATES if rate <= fastest):
-        recipe = Recipe(rate=rate, smoothing=0.1)
+        recipe = Recipe(rate=rate, smoothing=0.1, batch=32 if large else 128)
         trial = copy.deepcopy(model).requires_grad_()
         fit(trial, images, recipe.but(schedule="constant").lasting(10), title="Finding a rate")
         if accuracy(trial, sample) >= floor:

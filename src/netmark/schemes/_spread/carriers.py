@@ -7,7 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netmark.data import floats
+from netmark.data import Images, floats
+from netmark.model import batches
 
 MOST_CLASSES = 4000
 
@@ -22,15 +23,15 @@ class Carriers(NamedTuple):
     """(Classes x components) by carriers."""
 
     @classmethod
-    def fit(cls, pixels: Tensor, logits: Tensor, count: int, mirrors: bool) -> Self:
+    def fit(cls, pixels: Tensor | Images, logits: Tensor, count: int, mirrors: bool) -> Self:
         """The carriers that change these images' answers most, and that a copy therefore learns soonest.
 
         `pixels` should be images on which the unmarked model is unsure, with its `logits`.
         """
         classes = logits.shape[1]
-        coarse = torch.cat([_coarse(part) for part in pixels.split(256)])
+        coarse = _coarse(pixels)
         if mirrors:  # a thief who trains on mirrored images learns only what both sides share
-            coarse = (coarse + torch.cat([_coarse(part.flip(3)) for part in pixels.split(256)])) / 2
+            coarse = (coarse + _coarse(pixels, mirrored=True)) / 2
         mean = coarse.mean(0)
         centred = coarse - mean
         # The directions between class means carry the task itself.
@@ -46,19 +47,37 @@ class Carriers(NamedTuple):
         variance = (rows * (parts.T @ parts / len(parts) @ rows)).sum() / classes
         return cls(mean, basis, mixer / variance.sqrt())
 
+    def components(self, pixels: Tensor | Images) -> Tensor:
+        return (_coarse(pixels) - self.mean) @ self.basis
+
+    def tilt(self, pixels: Tensor | Images, signs: Tensor) -> Tensor:
+        """What to add to each image's logits: about one unit of deviation, on the images that they were fitted to."""
+        return self.components(pixels) @ (self.mixer @ signs).view(-1, self.basis.shape[1]).T
+
+
+class Bands(NamedTuple):
+    """The carriers for images near the data, and those for images far from it. Their signs come in this order."""
+
+    near: Carriers
+    far: Carriers
+
     @classmethod
     def of(cls, claim: Mapping[str, Tensor]) -> Self:
-        return cls(*(claim[name] for name in cls._fields))
+        return cls(*(Carriers(*(claim[f"{band}_{part}"] for part in Carriers._fields)) for band in cls._fields))
+
+    def claim(self) -> dict[str, Tensor]:
+        bands = self._asdict().items()
+        return {f"{name}_{part}": tensor for name, band in bands for part, tensor in band._asdict().items()}
 
     def to(self, device: torch.device) -> Self:
-        return type(self)(*(tensor.to(device) for tensor in self))
+        return self.of({name: tensor.to(device) for name, tensor in self.claim().items()})
 
-    def components(self, pixels: Tensor) -> Tensor:
-        return torch.cat([(_coarse(part) - self.mean) @ self.basis for part in pixels.split(256)])
+    @property
+    def count(self) -> int:  # type: ignore[override]
+        return self.near.mixer.shape[1] + self.far.mixer.shape[1]
 
-    def tilt(self, pixels: Tensor, signs: Tensor) -> Tensor:
-        """What to add to each image's logits: about one unit of deviation, on unsure images."""
-        return self.components(pixels) @ (self.mixer @ signs).view(-1, self.basis.shape[1]).T
+    def split(self, signs: Tensor) -> tuple[Tensor, ...]:
+        return signs.split([band.mixer.shape[1] for band in self])
 
 
 def score_rows(probabilities: Tensor, components: Tensor) -> Tensor:
@@ -71,10 +90,11 @@ def score_rows(probabilities: Tensor, components: Tensor) -> Tensor:
     return (contrasts[..., None] * components[:, None]).flatten(2).flatten(0, 1)
 
 
-def _coarse(pixels: Tensor) -> Tensor:
+def _coarse(pixels: Tensor | Images, mirrored: bool = False) -> Tensor:
     """Averaged down to 16x16 or less, so that carriers outlive resizing, JPEG and small shifts."""
-    rows, columns = (-(-side // 16) for side in pixels.shape[2:])
-    return F.avg_pool2d(floats(pixels), (rows, columns), ceil_mode=True).flatten(1)
+    cell = [-(-side // 16) for side in pixels.shape[-2:]]
+    parts = (floats(part.flip(3) if mirrored else part) for part in batches(pixels))
+    return torch.cat([F.avg_pool2d(part, cell, ceil_mode=True).flatten(1) for part in parts])
 
 
 def _leading(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:

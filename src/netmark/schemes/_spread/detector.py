@@ -1,11 +1,16 @@
 """Measuring a suspect's tilt from its top labels. Nothing here ever sees the key's signs or the marked model."""
 
+from collections.abc import Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from netmark.schemes._spread.carriers import Carriers, score_rows
+from netmark.schemes._spread.carriers import Bands, Carriers, score_rows
 from netmark.schemes._spread.probes import Probes
+
+LOOKS = ("natural",), ("natural", "collage"), ("far",), ("natural", "collage", "far")
+"""A thief can spoil one kind of probe, so the test takes the best of these combinations, and pays for each."""
 
 _SHARPNESS = 0.03, 0.1, 0.2, 0.4, 0.7, 1.0, 1.5, 2.5, 4.0
 _RANDOM_SHARES = 0.002, 0.02, 0.1, 0.3, 0.6, 0.9
@@ -25,6 +30,17 @@ def direction(carriers: Carriers, probes: Probes, answers: Tensor) -> Tensor:
     caution = 0.2 if expected.shape[1] == 2 else 2.0  # with two classes the rows give the information exactly
     ridge = (caution * information.diag().mean() + 1e-9) * torch.eye(len(information))
     return unit(torch.linalg.solve(information + ridge, gradient))
+
+
+def looks(found: Mapping[str, Tensor], bands: Bands) -> dict[str, Tensor]:
+    """A unit vector over all the carriers for each look, from the directions that each kind of probe gave."""
+    vectors = {}
+    for look in (look for look in LOOKS if found.keys() >= set(look)):
+        near, far = bands.split(vector := torch.zeros(bands.count, dtype=torch.float64))
+        for kind in look:
+            (far if kind == "far" else near).add_(found[kind])
+        vectors["+".join(look)] = unit(vector)
+    return vectors
 
 
 def unit(vector: Tensor) -> Tensor:

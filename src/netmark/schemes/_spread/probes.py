@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from netmark.data import floats, quantised
+from netmark.model import batch_size
 from netmark.streams import Stream
 
 Made = Literal["collage", "far"]
@@ -36,7 +37,9 @@ def seeds(stream: Stream, count: int) -> Tensor:
 
 def made(kind: Made, sources: Tensor, seeds: Tensor) -> Tensor:
     """8-bit images, one for each row of `seeds`."""
-    return torch.cat([quantised(make(kind, sources, part.float())) for part in seeds.split(128)])
+    return torch.cat(
+        [quantised(make(kind, sources, part.float())) for part in seeds.split(min(128, batch_size(sources)))]
+    )
 
 
 def make(kind: Made, sources: Tensor, seeds: Tensor) -> Tensor:
@@ -48,8 +51,8 @@ def make(kind: Made, sources: Tensor, seeds: Tensor) -> Tensor:
 
     gain, amount = torch.special.ndtr(levels).T[..., None, None, None]
     colours = _field(stain, 6, first)[:, torch.arange(first.shape[1], device=seeds.device) % 3]
-    identity = torch.eye(2, 3, device=seeds.device)
-    bending = identity + affine.view(-1, 2, 3) * seeds.new_tensor([0.4, 0.4, 0.28])
+    linear, offset = affine.view(-1, 2, 3).split(2, 2)
+    bending = torch.cat([torch.eye(2, device=seeds.device) + 0.4 * linear, 0.28 * offset], 2)
     grid = F.affine_grid(bending, [*first.shape], align_corners=False) + 0.24 * _field(flow, 4, first).movedim(1, 3)
     bent = F.grid_sample(first, grid, padding_mode="border", align_corners=False)
     turned = second.transpose(2, 3)

@@ -1,15 +1,25 @@
 """Finding where a model is unsure, which is where a faint tilt shows."""
 
-from typing import NamedTuple, Self
+import math
+from collections.abc import Mapping
+from typing import NamedTuple, Self, get_args
 
+import torch
 from torch import Tensor, nn
 
 from netmark.data import Images
-from netmark.model import run
+from netmark.model import batch_size, run
 from netmark.schemes._spread import probes
-from netmark.schemes._spread.probes import Made, least_sure
+from netmark.schemes._spread.carriers import Bands, Carriers
+from netmark.schemes._spread.probes import Made, Probes, least_sure
 from netmark.schemes._spread.teacher import calibration
 from netmark.streams import Stream
+
+COUNTS = {"natural": 2000, "collage": 1400, "far": 1500}
+
+_POOL = 40_000
+_STORED_VALUES = 30_000_000
+_FAR_SHARPNESS = 0.3  # the tilt will swamp the unmarked model's opinions of far images
 
 
 class Reference(NamedTuple):
@@ -19,21 +29,49 @@ class Reference(NamedTuple):
     scale: float
 
     @classmethod
-    def calibrated(cls, model: nn.Module, held_out: Images) -> Self:
-        return cls(model, calibration(run(model, held_out.pixels), held_out.labels))
+    def calibrated(cls, model: nn.Module, held_out: Images) -> tuple[Self, Tensor]:
+        """With its calibrated logits on those images."""
+        logits = run(model, held_out)
+        scale = calibration(logits, held_out.labels)
+        return cls(model, scale), scale * logits
 
-    def logits(self, pixels: Tensor) -> Tensor:
+    def logits(self, pixels: Tensor | Images) -> Tensor:
         return self.scale * run(self.model, pixels)
 
-    def unsure(self, images: Images, count: int) -> tuple[Images, Tensor]:
+    def unsure(self, images: Images, stream: Stream) -> tuple[Images, Tensor]:
         """The images that it is least sure of, in that order, and its logits on them."""
-        logits = self.logits(images.pixels)
-        order = least_sure(logits, count)
-        return images[order], logits[order]
+        pool = images.sample(_POOL, stream)
+        logits = self.logits(pool)
+        order = least_sure(logits, max(COUNTS["natural"], len(pool) // 8))
+        return pool[order], logits[order]
 
     def unsure_seeds(self, kind: Made, sources: Tensor, stream: Stream, count: int) -> tuple[Tensor, Tensor]:
         """Seeds of made images that it is unsure of, and its logits on them."""
         seeds = probes.seeds(stream / kind, 2 * count)
-        logits = self.logits(probes.made(kind, sources, seeds))
+        parts = seeds.split(8 * batch_size(sources))
+        logits = torch.cat([self.logits(probes.made(kind, sources, part)) for part in parts])
         order = least_sure(logits, count)
         return seeds[order], logits[order]
+
+
+def plan(reference: Reference, hard: Images, logits: Tensor, stream: Stream) -> dict[str, Tensor]:
+    """What to ask and what to expect. Made images are kept as their seeds, so that a key stays small."""
+    count = max(1, min(COUNTS["natural"], _STORED_VALUES // math.prod(hard.shape)))
+    made = {"natural": hard[:count].pixels, "natural_logits": logits[:count].half()}
+    for kind in get_args(Made):
+        made[kind], expected = reference.unsure_seeds(kind, made["natural"], stream, COUNTS[kind])
+        made[f"{kind}_logits"] = expected.half()
+    return made
+
+
+def planned(plan: Mapping[str, Tensor], kind: str) -> Probes:
+    pixels = plan[kind] if kind == "natural" else probes.made(kind, plan["natural"], plan[kind])  # type: ignore[arg-type]
+    return Probes(pixels, plan[f"{kind}_logits"])
+
+
+def bands(hard: Images, logits: Tensor, plan: Mapping[str, Tensor], count: int, mirrors: bool) -> Bands:
+    far = planned(plan, "far")
+    return Bands(
+        Carriers.fit(hard, logits, count, mirrors),
+        Carriers.fit(far.pixels, _FAR_SHARPNESS * far.logits.float(), 2 * count, mirrors),
+    )

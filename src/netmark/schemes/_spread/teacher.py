@@ -1,14 +1,25 @@
 """Distilling a model towards its own logits plus a tilt."""
 
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from netmark.schemes._spread.carriers import Carriers
+from netmark.model import layers_in_order, tapped
+from netmark.schemes._spread.carriers import Bands
 from netmark.schemes._spread.probes import SEED_WIDTH, make
 from netmark.training import Objective
 
 _TEMPERATURE = 1.5
+_FAR_SHARE = 0.4  # far images in a step, as a share of the ordinary ones
+_FAR_WEIGHT = 0.2
+_ANCHOR = 0.08
+_ANCHORED_LAYERS = 2
+_FAR_TEACHER = 0
+_SPLIT = 0.02, 0.02
 
 
 def calibration(logits: Tensor, labels: Tensor) -> float:
@@ -38,25 +49,61 @@ class Tilting(Objective):
     Both are in calibrated logits, which are the teacher's times `scale`. The model keeps the teacher's own scale.
     """
 
+    replayable = True
+
     def __init__(
-        self, teacher: nn.Module, scale: float, carriers: Carriers, signs: Tensor, near: float, far: float
+        self, teacher: nn.Module, scale: float, bands: Bands, signs: Tensor, near: float, far: float, sample: Tensor
     ) -> None:
-        self.teacher, self.scale, self.carriers, self.signs = teacher, scale, carriers, signs
-        self.near, self.far = near, far
+        self.teacher, self.scale, self.bands, self.signs = teacher, scale, bands, signs
+        self.near, self.far, self.sample = near, far, sample
+
+    @contextmanager
+    def attached(self, model: nn.Module) -> Iterator[None]:
+        with tapped(layers_in_order(model, self.sample)[-_ANCHORED_LAYERS:], inputs=True) as self.seen:
+            yield
 
     def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
-        seeds = torch.randn(len(pixels) // 4 + 1, SEED_WIDTH, device=pixels.device)
-        with torch.autocast(pixels.device.type, enabled=False):
-            images = torch.cat([pixels, make("collage", pixels, seeds.flip(1)[::2]), make("far", pixels, seeds)])
-            is_far = torch.arange(len(images), device=pixels.device) >= len(images) - len(seeds)
-            tilt = torch.where(is_far, self.far, self.near)[:, None] * self.carriers.tilt(images, self.signs)
+        device, count = pixels.device, len(pixels)
+        if self.signs.device != device:  # a loop of the owner's may move the model at any time
+            self.teacher, self.bands, self.signs = self.teacher.to(device), self.bands.to(device), self.signs.to(device)
+        seeds = torch.randn(math.ceil(_FAR_SHARE * count), SEED_WIDTH, device=device)
+        near_signs, far_signs = self.bands.split(self.signs)
+        with torch.autocast(device.type, enabled=False):
+            near = torch.cat([pixels, make("collage", pixels, seeds.flip(1)[: count // 8 + 1])])
+            far = make("far", pixels, seeds)
+            near_tilt, far_tilt = self.bands.near.tilt(near, near_signs), self.bands.far.tilt(far, far_signs)
         with torch.no_grad():
-            target = self.scale * self.teacher(images).float() + tilt
-        logits = self.scale * model(images).float()
+            if _FAR_TEACHER:
+                target = self.scale * self.teacher(torch.cat([near, far])).float()
+                target = target + torch.cat([self.near * near_tilt, self.far * far_tilt])
+            else:
+                target = torch.cat(
+                    [self.scale * self.teacher(near).float() + self.near * near_tilt, self.far * far_tilt]
+                )
+        logits, chances = self.scale * model(torch.cat([near, far])).float(), (target / _TEMPERATURE).softmax(1)
+
         # The first term spends the model's capacity at the decision boundary; the second teaches the tilt elsewhere.
-        answers = F.cross_entropy(logits / _TEMPERATURE, (target / _TEMPERATURE).softmax(1), reduction="none")
-        scores = F.smooth_l1_loss(_centred(logits), _centred(target), beta=2.0)
-        return (torch.where(is_far, 0.2, 1.0) * answers).mean() + 0.02 * scores
+        answers = F.cross_entropy(logits / _TEMPERATURE, chances, reduction="none")
+        loss = (answers[: len(near)].sum() + _FAR_WEIGHT * answers[len(near) :].sum()) / len(answers)
+        if _SPLIT:
+            gaps = F.smooth_l1_loss(_centred(logits), _centred(target), beta=2.0, reduction="none").mean(1)
+            loss = loss + (_SPLIT[0] * gaps[: len(near)].sum() + _SPLIT[1] * gaps[len(near) :].sum()) / len(answers)
+        for seen in self.seen.values():
+            if len(seen) == len(chances):
+                hidden = seen.flatten(1).float()
+                drift = _drift(hidden[:count].detach(), chances[:count], hidden[len(near) :], chances[len(near) :])
+                loss = loss + _ANCHOR * drift
+        return loss
+
+
+def _drift(ordinary: Tensor, ordinary_chances: Tensor, far: Tensor, far_chances: Tensor) -> Tensor:
+    """How far a layer's view of far images is from its view of ordinary images with the same answers.
+
+    Where the two agree, a thief who trains on ordinary images rehearses the far answers too, even under a new head.
+    """
+    centre = ordinary.mean(0)
+    like = far_chances @ (ordinary_chances / (ordinary_chances.sum(0) + 1e-3)).T
+    return 1 - F.cosine_similarity(far - centre, like @ ordinary - centre).mean()
 
 
 def _centred(logits: Tensor) -> Tensor:

@@ -1,0 +1,96 @@
+"""One copy of a marked model for each recipient."""
+
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from netmark import files, progress, roster
+from netmark.errors import NetmarkError
+from netmark.io import models
+from netmark.io.models.assembly import origin_of
+from netmark.key import Key
+from netmark.model import unfrozen
+from netmark.owner.acceptance import accepted
+from netmark.owner.verifying import verify
+from netmark.schemes import Job, Scheme
+
+_EFFORT = 0.3  # a copy's training, as a share of the owner's mark's
+
+
+@dataclass(frozen=True)
+class Copies(Mapping[str, nn.Module]):
+    """Each recipient's model. One that was saved is loaded when it is asked for, so that many need little memory."""
+
+    like: nn.Module = field(repr=False)
+    made: dict[str, nn.Module | Path] = field(default_factory=dict)
+    accuracies: dict[str, float] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> nn.Module:
+        made = self.made[name]
+        return models.load(made, arch=self.like) if isinstance(made, Path) else made
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.made)
+
+    def __len__(self) -> int:
+        return len(self.made)
+
+
+def check(model: nn.Module, out: files.PathLike | None, names: Sequence[str]) -> None:
+    """Refuse, before any training, copies that could not be saved."""
+    for name in names if out is not None else ():
+        models.check_target(model, _path(model, out or "", name))
+
+
+def check_unmarked(job: Job, key: Key) -> None:
+    """A copy made from someone else's would carry her mark too, and so accuse her. Even a faint trace disqualifies."""
+    same_task = job.data.shape == key.shape and job.data.classes == key.classes[: len(job.data.classes)]
+    if not same_task or verify(job.model, key, 1e-3).outcome != "not-detected":
+        raise NetmarkError(
+            "To add recipients to an existing key, give the unmarked model that it was made from. This model has other "
+            "classes or inputs, or carries the mark already. For another model, give the path of a new key."
+        )
+
+
+def issue(
+    scheme: Scheme, job: Job, key: Key, names: Sequence[str], out: files.PathLike | None, path: files.PathLike | None
+) -> tuple[Copies, Key]:
+    """Make each copy from `job.model`, which has the owner's mark alone. Every name is on disk before any copy is."""
+    added = [name for name in names if name not in key.recipients]
+    key, base = replace(key, recipients=(*key.recipients, *added)), job.model
+    job.recipe = job.recipe.lasting(round(_EFFORT * job.recipe.steps(len(job.data.train))) + 1)
+    copies = Copies(base)
+    for name in progress.track(names, "Copies", len(names)):
+        progress.note(f"Marking the copy for {name}")
+        job.model = copy.deepcopy(base)
+        with unfrozen(job.model):
+            scheme.copy_for(job, key, name)
+        copies.accuracies[name] = accepted(scheme, job, key, name).notes["accuracy"] or 0.0
+        if path is not None and not copies:
+            _record(key, added, Path(path).expanduser())
+        copies.made[name] = job.model if out is None else _saved(job.model, _path(base, out, name))
+    return copies, key
+
+
+def _record(key: Key, added: Sequence[str], path: Path) -> None:
+    if not (files.is_key(path) and Key.load(path).secret == key.secret):
+        key.save(path)
+    elif added:
+        roster.add(path, added)
+
+
+def _saved(model: nn.Module, path: Path) -> Path:
+    models.save(model, path)
+    loaded = models.load(path, arch=model).state_dict()
+    if not all(torch.equal(loaded[name], tensor.cpu()) for name, tensor in model.state_dict().items()):
+        raise NetmarkError(f"{path} differs from what was saved. Check the disk, and run this again.")
+    return path
+
+
+def _path(model: nn.Module, out: files.PathLike, name: str) -> Path:
+    """Only a bare checkpoint gets a suffix, since its library tells the format by that."""
+    return Path(out).expanduser() / (roster.file_name(name) + (models.suffix(model) if origin_of(model) else ""))

@@ -1,0 +1,40 @@
+"""Recording a training step as a CUDA graph. A small model's step is otherwise nine parts Python to one part GPU."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+_WARM_UP = 3  # plain steps, in which libraries choose kernels and allocate workspaces
+
+
+def can_replay(model: nn.Module) -> bool:
+    """Anyone else's `forward` may branch or draw random numbers in Python, which a recording would freeze."""
+    return all(type(module).__module__.startswith(("torch.nn.", "netmark.")) for module in model.modules())
+
+
+class Replayed:
+    """A function of CUDA tensors of fixed shapes. Its result is valid until the next call."""
+
+    def __init__(self, function: Callable[..., Tensor], device: torch.device) -> None:
+        self.function, self.device, self.calls = function, device, 0
+        self.stream, self.graph = torch.cuda.Stream(device), torch.cuda.CUDAGraph()
+        self.arguments: list[Tensor] = []
+
+    def __call__(self, *arguments: Tensor) -> Tensor:
+        self.calls += 1
+        with torch.cuda.device(self.device):
+            if self.calls <= _WARM_UP:
+                self.stream.wait_stream(torch.cuda.current_stream())
+                with torch.cuda.stream(self.stream):
+                    self.result = self.function(*arguments)
+                torch.cuda.current_stream().wait_stream(self.stream)
+                return self.result
+            if not self.arguments:
+                self.arguments = [argument.clone() for argument in arguments]
+                with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
+                    self.result = self.function(*self.arguments)
+            for kept, argument in zip(self.arguments, arguments, strict=True):
+                kept.copy_(argument)
+            self.graph.replay()
+        return self.result
