@@ -14,7 +14,7 @@ from netmark.io.models import ArchLike, as_model
 from netmark.key import Key
 from netmark.suspects.aligned import AlignedSuspect
 from netmark.suspects.base import Suspect
-from netmark.suspects.local import CallableSource, ModuleSource
+from netmark.suspects.local import CallableSource, ModuleSource, fewest_outputs
 from netmark.suspects.onnx_file import OnnxSource
 from netmark.suspects.remote.endpoint import Endpoint
 from netmark.suspects.source import Source
@@ -41,7 +41,9 @@ def opened(
         from netmark.suspects.remote.server import Server  # local work need not import an HTTP client
 
         if not isinstance(suspect, Endpoint):
-            suspect = Endpoint(name, **settings or {}) if "://" in name else Endpoint.load(name, settings)
+            suspect = (
+                Endpoint.parse({"url": name, **(settings or {})}) if "://" in name else Endpoint.load(name, settings)
+            )
         elif settings:
             suspect = suspect.but(**settings)
         with Server(suspect, key) as server:
@@ -51,7 +53,7 @@ def opened(
     elif suffix == ".onnx":
         yield OnnxSource(Path(name).expanduser(), key, f"the ONNX file {Path(name).name}")
     else:
-        yield _local(suspect, len(key.classes), arch)
+        yield _local(suspect, fewest_outputs(key), arch)
 
 
 def _local(suspect: LocalLike, classes: int, arch: ArchLike | None = None) -> Source:
@@ -62,7 +64,7 @@ def _local(suspect: LocalLike, classes: int, arch: ArchLike | None = None) -> So
         source.module = suspect.module
         return source
     if isinstance(suspect, nn.Module):
-        return ModuleSource(suspect, classes)
+        return ModuleSource(as_model(suspect, arch), classes)
     if callable(suspect):
         return CallableSource(suspect, classes)
     return ModuleSource(as_model(suspect, arch), classes, f"the model {Path(suspect).name}")

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from netmark.data import describe, floats
 from netmark.errors import Inconclusive, first_line
+from netmark.key import Key
 from netmark.model import batch_size, run, spec_of
 from netmark.suspects.forms import Form
 from netmark.suspects.source import Label, Reply, Source
@@ -46,9 +47,14 @@ class ModuleSource(CallableSource):
         self.module, self.names, self.title = module, spec.classes if spec else None, title
 
 
+def fewest_outputs(key: Key) -> int:
+    """A suspect needs a score for each of the task's classes. It may lack one that the mark added."""
+    return int(key.claim["ordinary_labels"].max()) + 1 if "ordinary_labels" in key.claim else len(key.classes)
+
+
 def top_labels(reply: NDArray[Any], count: int, classes: int) -> list[Label]:
     """From a row of scores, or one label, for each of `count` images."""
-    if reply.dtype.kind in "iuf" and reply.ndim == 2 and len(reply) == count and reply.shape[1] >= classes:
+    if reply.dtype.kind in "iuf" and reply.ndim == 2 and len(reply) == count and reply.shape[1] >= max(2, classes):
         if np.isnan(reply).any():
             raise Inconclusive("The suspect's scores are not numbers (NaN).")
         return reply.argmax(1).tolist()

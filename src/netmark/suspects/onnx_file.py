@@ -10,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from netmark.archs.libraries import imported
 from netmark.errors import NetmarkError, first_line
 from netmark.key import Key
 from netmark.model import batch_size
 from netmark.suspects.forms import Candidates, Form, filled, tensor_forms
-from netmark.suspects.local import top_labels
+from netmark.suspects.local import fewest_outputs, top_labels
 from netmark.suspects.source import Label, Refused, Reply, Source
 
 _TYPES = {"float": "f4", "float16": "f2", "double": "f8", "uint8": "u1", "int32": "i4", "int64": "i8"}
@@ -57,15 +58,11 @@ class OnnxSource(Source):
         # Beside its scores a model may give a label, or features.
         classes = len(self.key.classes)
         fitting = [row for width in (classes, 1) for row in rows if row.shape[1:] == (width,)]
-        return top_labels((fitting or rows)[0], len(batch), classes)[: len(pixels)]
+        return top_labels((fitting or rows)[0], len(batch), fewest_outputs(self.key))[: len(pixels)]
 
 
 def _session(path: Path) -> Any:
-    try:
-        import onnx
-        import onnxruntime
-    except ImportError:
-        raise NetmarkError('An ONNX suspect needs onnx and onnxruntime: pip install "netmark[onnx]".') from None
+    onnx, onnxruntime = imported("onnx"), imported("onnxruntime", "onnx")
     if not path.is_file():
         raise NetmarkError(f"There is no model file at {path}. Check the path.")
     onnxruntime.disable_telemetry_events()

@@ -3,9 +3,9 @@
 import hashlib
 import re
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import NonNegativeInt, PositiveInt
 
 from netmark import tensorfile
 from netmark.errors import NetmarkError
@@ -20,11 +20,11 @@ KEY = "owner.key"
 REQUESTS = "requests.zip"
 REPLIES = "replies.jsonl"
 COMMITMENT = "commitment.json"
-WEIGHTS = "suspect"
+WEIGHTS = "suspect.safetensors"
 SUMS = "SHA256SUMS"
 
 _MOST_BYTES = 100_000_000
-_SUM = re.compile(r"([0-9a-f]{64})  (\w[\w.-]{0,99}(?:/\w[\w.-]{0,99})?)", re.ASCII)
+_SUM = re.compile(r"([0-9a-f]{64})  (\w[\w.-]{0,99})", re.ASCII)
 
 
 class Failure(Record):
@@ -61,8 +61,8 @@ class Evidence(tensorfile.Header):
     endpoint: Details | None
     names: tuple[str, ...] | None
     candidates: Candidates
-    weights: Annotated[str, Field(pattern=rf"^{WEIGHTS}(\.[a-z]{{1,20}})?$")] | None
-    """Where the folder keeps the suspect's weights, if the scheme reads them."""
+    weights: bool
+    """Whether the scheme reads the suspect's weights, which are then kept."""
     key_digest: str
     unaltered: bool
     rounds: list[Round]
@@ -100,8 +100,7 @@ def checked_sums(folder: Path) -> dict[str, str]:
         sums[entry[2]] = entry[1]
         if sha256(_inside(folder, entry[2])) != entry[1]:
             raise Mismatch(f"{entry[2]} no longer matches its hash")
-    optional = (path for pattern in (COMMITMENT, f"{WEIGHTS}.*", f"{WEIGHTS}/[!.]*") for path in folder.glob(pattern))
-    present = {path.relative_to(folder).as_posix() for path in optional}
+    present = {name for name in (COMMITMENT, WEIGHTS) if (folder / name).exists()}
     if unlisted := ({STATEMENT, RECORD, KEY, REQUESTS, REPLIES} | present) - sums.keys():
         raise Mismatch(f"{SUMS} does not list {min(unlisted)!r}")
     return sums

@@ -30,7 +30,7 @@ def compared(content: bytes, expected: bytes, suffix: str, form: Form) -> Match:
         return "same"
     if suffix == "f32":
         close = len(content) == len(expected) and np.allclose(
-            *(np.frombuffer(b, "<f4") for b in (content, expected)), atol=1e-4
+            np.frombuffer(content, "<f4"), np.frombuffer(expected, "<f4"), atol=1e-4
         )
         return "rounded" if close else "other"
     wanted = Image.open(io.BytesIO(expected))

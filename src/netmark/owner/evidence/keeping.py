@@ -11,7 +11,7 @@ from torch import nn
 from netmark import files
 from netmark.errors import NetmarkError
 from netmark.files import PathLike
-from netmark.io import models
+from netmark.io.models import load, native
 from netmark.key import Key
 from netmark.owner.evidence import folder, statement
 from netmark.owner.evidence.commitment import Commitment
@@ -37,11 +37,14 @@ def judge_keeping(
     started = _now()
     with files.writing_folder(out) as draft:
         draft.chmod(0o700)
-        reads_weights = scheme_of(key).family == "weights"
-        weights = _keep_weights(source.module, draft) if reads_weights and source.module is not None else None
+        # Other schemes are not shown the weights, so that the verdict rests on nothing that the folder lacks.
+        module = source.module if scheme_of(key).family == "weights" else None
+        if module is not None:
+            _keep_weights(module, draft / folder.WEIGHTS)
         key.save(draft / folder.KEY)
         with ZipFile(draft / folder.REQUESTS, "w") as requests, (draft / folder.REPLIES).open("wb") as replies:
             recording = Recording(source, key, requests, replies)
+            recording.module = module
             verdict = judge(AlignedSuspect(recording, key.classes), key, alpha, Challenge(True) if unaltered else None)
         endpoint = source.endpoint.public if isinstance(source, Server) else None
         file = Path(given).expanduser() if isinstance(given, str | os.PathLike) and not endpoint else None
@@ -55,7 +58,7 @@ def judge_keeping(
             endpoint=endpoint,
             names=source.names,
             candidates=recording.forms,
-            weights=weights,
+            weights=module is not None,
             key_digest=key.digest,
             unaltered=unaltered,
             rounds=recording.rounds,
@@ -64,9 +67,9 @@ def judge_keeping(
         (draft / folder.RECORD).write_text(evidence.model_dump_json(indent=1), "utf-8")
         if commitment:
             (draft / folder.COMMITMENT).write_text(commitment.model_dump_json(indent=2) + "\n", "utf-8")
-        sums = {path.relative_to(draft).as_posix(): folder.sha256(path) for path in draft.rglob("*") if path.is_file()}
+        sums = {path.name: folder.sha256(path) for path in draft.iterdir()}
         fingerprint = folder.fingerprint(sums)
-        page = statement.render(evidence, key, commitment.opened(key) if commitment else None, fingerprint)
+        page = statement.render(evidence, key, commitment, fingerprint)
         (draft / folder.STATEMENT).write_bytes(page.encode())
         sums[folder.STATEMENT] = folder.sha256(draft / folder.STATEMENT)
         (draft / folder.SUMS).write_bytes(folder.listing(sums).encode())
@@ -75,17 +78,15 @@ def judge_keeping(
     return verdict.model_copy(update={"details": verdict.details | {"fingerprint": fingerprint}})
 
 
-def _keep_weights(module: nn.Module, draft: Path) -> str:
-    name = folder.WEIGHTS + models.suffix(module)
+def _keep_weights(module: nn.Module, path: Path) -> None:
     try:
-        models.save(module, draft / name)
-        models.load(draft / name)
+        native.save(module, path)
+        load(path)
     except NetmarkError:
         raise NetmarkError(
-            "This scheme reads the suspect's weights, so the evidence must hold them in a form that loads without "
-            "code or --arch, and this model has none. Verify without evidence, and hand over the model and the key."
+            "This scheme reads the suspect's weights, and a class of your own cannot be loaded from evidence, "
+            "which never holds code. Verify without evidence, and hand over the model and the key."
         ) from None
-    return name
 
 
 def _now() -> str:

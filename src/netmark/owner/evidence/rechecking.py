@@ -42,7 +42,8 @@ def recheck(evidence: PathLike, *, root: PathLike | None = None) -> Rechecked:
     key = Key.load(path / folder.KEY)
     if key.digest != record.key_digest:
         raise Mismatch("its key is not the one that the test used")
-    opening = Commitment.load(path / folder.COMMITMENT).opened(key, root) if folder.COMMITMENT in sums else None
+    commitment = Commitment.load(path / folder.COMMITMENT) if folder.COMMITMENT in sums else None
+    opening = commitment.opened(key, root) if commitment else None
     if root and not opening:
         raise NetmarkError("The evidence has no commitment to check against that root. Leave out --root.")
     if opening and not record.verdict.alpha <= opening.alpha:
@@ -53,7 +54,7 @@ def recheck(evidence: PathLike, *, root: PathLike | None = None) -> Rechecked:
     fingerprint, page = folder.fingerprint(sums), folder.text(path, folder.STATEMENT)
     # Another release may word the page differently.
     comparable = record.version == version("netmark")
-    if fingerprint not in page or (comparable and page != statement.render(record, key, opening, fingerprint)):
+    if fingerprint not in page or (comparable and page != statement.render(record, key, commitment, fingerprint)):
         raise Mismatch("the statement does not say what the record does")
     return Rechecked(
         **dict(verdict),
@@ -73,7 +74,7 @@ def _replayed(path: Path, record: Evidence, key: Key) -> tuple[Verdict, int]:
     with requests, (path / folder.REPLIES).open("rb") as replies:
         replay = Replay(record, key, requests, replies)
         if record.weights:
-            replay.module = as_model(path / record.weights)
+            replay.module = as_model(path / folder.WEIGHTS)
         challenge = Challenge(unaltered=True) if record.unaltered else None
         verdict = judge(AlignedSuspect(replay, key.classes), key, record.verdict.alpha, challenge)
         replay.finish()

@@ -18,7 +18,7 @@ from netmark.suspects.source import Refused, Reply, Source, Unanswered
 class Recording(Source):
     def __init__(self, source: Source, key: Key, requests: ZipFile, replies: BinaryIO) -> None:
         self.source, self.key, self.requests, self.replies = source, key, requests, replies
-        self.title, self.names, self.module = source.title, source.names, source.module
+        self.title, self.names = source.title, source.names
         self.forms: Candidates = []
         self.rounds: list[Round] = []
         self.times: set[str] = set()

@@ -4,8 +4,8 @@ import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
+from netmark.archs.libraries import imported
 from netmark.errors import Inconclusive, NetmarkError, first_line
 from netmark.files import PathLike
 from netmark.records import Record
@@ -28,7 +28,7 @@ def obtain(message: bytes, url: str) -> bytes:
 
     from netmark.suspects.remote.client import capped, is_local
 
-    library = _library()
+    library = imported("rfc3161_client", "tsa")
     request = library.TimestampRequestBuilder().data(message).hash_algorithm(library.HashAlgorithm.SHA256).build()
     headers = {"Content-Type": "application/timestamp-query", "Accept-Encoding": "identity"}
     try:
@@ -48,9 +48,11 @@ def obtain(message: bytes, url: str) -> bytes:
 
 
 def check(signed: bytes, digest: bytes, root: PathLike | None = None, nonce: int | None = None) -> Stamp:
-    """Verify the stamp, as of its own time. Without a `root`, it is checked against the certificates that it brings."""
-    library = _library()
+    """Verify the stamp, as of its own time. Without a `root`, only against its signer's own public key."""
+    library = imported("rfc3161_client", "tsa")
     from cryptography import x509
+
+    from netmark.owner.evidence import signatures
 
     with _explained(f"{root} holds no PEM certificate", "Give the authority's root certificate."):
         roots = x509.load_pem_x509_certificates(Path(root).expanduser().read_bytes()) if root else []
@@ -60,9 +62,14 @@ def check(signed: bytes, digest: bytes, root: PathLike | None = None, nonce: int
         if response.status != library.PKIStatus.GRANTED:
             raise ValueError("the authority refused it")
         brought = [x509.load_der_x509_certificate(der) for der in response.signed_data.certificates]
-        library.VerifierBuilder(roots=roots or brought, nonce=nonce).build().verify(response, digest)
         (signer,) = response.signed_data.signer_infos
-        own = next(c for c in brought if (c.issuer, c.serial_number) == (signer.issuer, signer.serial_number))
+        (own,) = (c for c in brought if (c.issuer, c.serial_number) == (signer.issuer, signer.serial_number))
+        if roots:
+            library.VerifierBuilder(roots=roots).build().verify(response, digest)
+        else:
+            signatures.verify(response.time_stamp_token(), own)
+        if response.tst_info.message_imprint.message != digest or nonce not in (None, response.tst_info.nonce):
+            raise ValueError("it answers another request")
         time = response.tst_info.gen_time.isoformat(timespec="seconds")
         return Stamp(time=time, authority=own.subject.rfc4514_string(), vouched=bool(roots))
 
@@ -75,11 +82,3 @@ def _explained(problem: str, remedy: str) -> Iterator[None]:
         raise
     except BaseException as error:  # the parser is in Rust, and its panics are not Exceptions
         raise NetmarkError(f"{problem} ({first_line(error)}). {remedy}") from None
-
-
-def _library() -> Any:
-    try:
-        import rfc3161_client
-    except ImportError:
-        raise NetmarkError('Time-stamps need rfc3161-client: pip install "netmark[tsa]".') from None
-    return rfc3161_client

@@ -6,12 +6,12 @@ from jinja2 import Environment, StrictUndefined
 
 from netmark import stats
 from netmark.key import Key
-from netmark.owner.evidence.commitment import Opening
+from netmark.owner.evidence.commitment import Commitment, Opening
 from netmark.owner.evidence.folder import Evidence
 from netmark.records import Verdict
 
 
-def render(evidence: Evidence, key: Key, opening: Opening | None, fingerprint: str) -> str:
+def render(evidence: Evidence, key: Key, commitment: Commitment | None, fingerprint: str) -> str:
     environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
     template = environment.from_string(files(__package__).joinpath("statement.html").read_text("utf-8"))
     verdict = evidence.verdict
@@ -19,7 +19,7 @@ def render(evidence: Evidence, key: Key, opening: Opening | None, fingerprint: s
         evidence=evidence,
         verdict=verdict,
         recipients=len(key.recipients),
-        commitment=on_commitment(opening, key, verdict),
+        commitment=on_commitment(commitment.opened(key) if commitment else None, key, verdict),
         fingerprint=fingerprint,
         # Rounded towards the suspect, so that the page never claims more than the test supports.
         exponent=int(-verdict.log10_p + 1e-9),

@@ -62,7 +62,7 @@ class Endpoint(Options):
     journal: Path | None = None
     resume: bool = True
 
-    def __init__(self, url: str, /, **fields: Any) -> None:
+    def __init__(self, url: str, **fields: Any) -> None:
         try:
             super().__init__(**_tidied({"url": url} | fields))
         except ValidationError as error:  # its own message quotes the value, which may be a credential
@@ -75,7 +75,7 @@ class Endpoint(Options):
         fields = _tidied(values)
         if "url" not in fields:
             raise NetmarkError('An endpoint needs a url, such as url = "https://example.com/predict".')
-        return cls(fields.pop("url"), **fields)
+        return cls(**fields)
 
     @classmethod
     def load(cls, path: PathLike, changes: Mapping[str, Any] | None = None) -> Self:
