@@ -128,6 +128,11 @@ def test_a_wrong_description_names_the_cause(tmp_path, shuffle, arch, cause):
         netmark.load(tmp_path / "m.pt", arch=arch)
 
 
+def test_a_torchvision_module_is_not_presumed_to_take_plain_pixels(shuffle):
+    with pytest.raises(NetmarkError, match="does not record its preprocessing"):
+        netmark.load(shuffle)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_only_weights_are_read(tmp_path):
     net = nn.Linear(2, 2)
@@ -241,10 +246,18 @@ def test_onnx_answers_as_the_model_does(tmp_path, capfd, write):
 
 
 def test_a_graph_that_answers_otherwise_is_not_written(tmp_path):
-    class Net(nn.Module):
+    class Untraceable(nn.Module):
         def forward(self, pixels):
-            return pixels.flatten(1) * float(pixels.sum().tolist() % 1 > 2 or sum(pixels.flatten().tolist()[:2]))
+            return pixels.flatten(1) * float(pixels.numpy().sum())  # a trace records this as a constant
 
-    with pytest.raises(NetmarkError, match="cannot be exported"):
-        export(Net(), tmp_path / "m.onnx", arch={"size": [1, 2], "mean": 0, "std": 1})
+    class Random(nn.Module):
+        def forward(self, pixels):
+            return torch.rand_like(pixels).flatten(1)
+
+    plain, pixels = {"size": [1, 2], "mean": 0, "std": 1}, torch.rand(4, 1, 1, 2)
+    with pytest.raises(NetmarkError, match="other answers"):
+        export(Random(), tmp_path / "m.onnx", arch=plain)
     assert not list(tmp_path.iterdir())
+    export(Untraceable(), tmp_path / "m.onnx", arch=plain)
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "m.onnx").run(None, {"pixels": pixels.numpy()})
+    assert same(torch.from_numpy(logits), Untraceable()(pixels))

@@ -163,6 +163,7 @@ def test_shards_and_half_precision(tmp_path):
         (timm_folder, "config", {"architecture": "local-dir:elsewhere"}, "no architecture"),
         (timm_folder, "config", {"model_args": {"checkpoint_path": "other.pt"}}, "controls loading"),
         (timm_folder, "config", {"pretrained_cfg": {"input_size": [3, 50000, 50000]}}, "4096"),
+        (transformers_folder, "preprocessor_config", {"size": 48}, "Cannot run the model"),
         (timm_folder, "config", {"pretrained_cfg": 7}, "Cannot load"),
         (transformers_folder, "config", {"problem_type": "multi_label_classification"}, "one class for each image"),
         (transformers_folder, "config", {"id2label": {"0": "a", "1": "b"}}, "of another shape, such as classifier"),

@@ -56,7 +56,7 @@ def network(arch: str, shape: Shape, count: int, arguments: Details) -> nn.Modul
         net = getattr(import_module(f"netmark.archs.{module}"), function)(shape, count, *ARCHS[arch].arguments)
     else:
         raise unknown("architecture", arch, [*ARCHS, "timm:NAME", "torchvision:NAME", "package.module:Class"])
-    return net.to(memory_format=torch.channels_last) if _takes_channels_last(arch) else net  # type: ignore[call-overload]
+    return net.to(memory_format=torch.channels_last) if _takes_channels_last(arch) else net
 
 
 def _takes_channels_last(arch: str) -> bool:

@@ -24,7 +24,6 @@ Size = PositiveInt | tuple[PositiveInt, PositiveInt]
 
 _PREPROCESSING = {"size", "resize", "interpolation", "mean", "std"}
 _EXAMPLE = """\
-arch = "{arch}"
 size = 224                    # or [height, width]
 resize = 256                  # the shorter side, before the centre is cut out; leave it out to squash
 interpolation = "bilinear"
@@ -78,17 +77,17 @@ class Description(Options):
     def of(cls, spec: Spec) -> Self:
         fields = spec.model_dump(exclude={"shape", "framing"}) | spec.framing.model_dump()
         for name in ("mean", "std"):
-            fields[name] *= spec.shape[0] // len(fields[name])
+            fields[name] *= spec.shape[0] // (len(fields[name]) or 1)
         return cls.parse(fields | {"size": spec.shape[1:]})
+
+    def require_preprocessing(self) -> None:
+        if self.size is None:
+            raise undescribed(self.arch)
 
     @property
     def shape(self) -> Shape:
         if self.size is None:
-            example = _EXAMPLE.format(arch=self.arch or "package.module:Class")
-            raise NetmarkError(
-                "The model does not record its preprocessing. Write it down as it was in training, in a file such as "
-                f"model.toml, and give that file as --arch (in Python, arch=):\n\n{example}"
-            )
+            raise undescribed(self.arch)
         return (len(self.mean), *pair(self.size))
 
     @property
@@ -111,6 +110,15 @@ class Description(Options):
             )
         fields = self.model_dump(include={"arch", "arguments", "mean", "std"})
         return Spec(shape=self.shape, classes=self.classes or numbered(count), framing=self.framing, **fields)
+
+
+def undescribed(arch: str = "") -> NetmarkError:
+    # Only an architecture that the user has to name belongs in their description.
+    line = f'arch = "{arch}"\n' if arch and not arch.startswith("transformers:") else ""
+    return NetmarkError(
+        "The model does not record its preprocessing. Write it down as it was in training, in a file such as "
+        f"model.toml, and give that file as --arch (in Python, arch=):\n\n{line}{_EXAMPLE}"
+    )
 
 
 def pair(size: int | Sequence[int]) -> tuple[int, int]:

@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netmark import files, progress
-from netmark.archs.description import Description
+from netmark.archs.description import undescribed
 from netmark.archs.libraries import imported
+from netmark.archs.own import is_own
 from netmark.errors import NetmarkError, first_line
 from netmark.io.models import ArchLike, ModelLike, as_model
 from netmark.model import spec_of
@@ -32,7 +33,8 @@ def export(model: ModelLike, out: files.PathLike, arch: ArchLike | None = None) 
     files.check_apart(out, model=model)
     onnx, runtime = imported("onnx"), imported("onnxruntime", "onnx")
     module = copy.deepcopy(as_model(model, arch)).cpu().eval()
-    spec = spec_of(module) or Description().spec(0)  # which asks for the input's size
+    if (spec := spec_of(module)) is None:
+        raise undescribed(arch if isinstance(arch, str) and is_own(arch) else "")
     if sum(tensor.nbytes for tensor in module.state_dict().values()) >= _MOST_BYTES:
         raise NetmarkError("The model's weights exceed 2 GiB, the most that one ONNX file holds. Use a smaller model.")
     progress.note("Exporting to ONNX")

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from netmark.archs.building import classifier, network
 from netmark.archs.description import Description
+from netmark.archs.libraries import explained
 from netmark.archs.own import construct, is_own
 from netmark.errors import NetmarkError
 from netmark.model import Classifier, count_classes, device_of
@@ -54,7 +55,8 @@ def assembled(net: nn.Module, description: Description, origin: Origin | None) -
     model = net
     if description.size or description.classes:
         trial = classifier(net, description.but(classes=()).spec(2)).to(device_of(net))
-        spec = description.spec(count_classes(trial, torch.zeros(1, *description.shape)))
+        with explained("run the model"):
+            spec = description.spec(count_classes(trial, torch.zeros(1, *description.shape)))
         model = classifier(net, spec).to(device_of(net))
         model.training = net.training
     if origin:
@@ -77,7 +79,8 @@ def fill(net: nn.Module, tensors: Mapping[str, Tensor], source: object) -> None:
     """Give the network these weights, all of them and nothing less. No layer is ever dropped or left untrained."""
     shapes = {name: tensor.shape for name, tensor in net.state_dict().items() if not nn.parameter.is_lazy(tensor)}
     resized = [name for name in shapes if name in tensors and tensors[name].shape != shapes[name]]
-    missing, unused = ([], []) if resized else net.load_state_dict(dict(tensors), strict=False)
+    with explained(f"load the weights in {source}"):
+        missing, unused = ([], []) if resized else net.load_state_dict(dict(tensors), strict=False)
     require_fit(source, missing, unused, resized)
 
 

@@ -36,7 +36,7 @@ def load(folder: Folder, given: Description) -> nn.Module:
             processor = {} if given.size else transformers_config.processor_in(folder)
             origin = Origin(format="transformers", processor=processor, overruled=bool(given.size))
             description = given.over(transformers_config.described(config, processor))
-            description.spec(len(description.classes))  # asks for missing preprocessing before the long step
+            description.require_preprocessing()
             net = transformers_config.trained(description.arguments, _tensors(folder), folder.name)
         else:
             raise NetmarkError(

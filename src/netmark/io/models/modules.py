@@ -30,6 +30,8 @@ def wrap(net: nn.Module, given: Description) -> nn.Module:
         elif isinstance(net, Classifier):
             return redescribed(net, given)
         else:
+            if type(net).__module__.startswith("torchvision.models."):
+                given.require_preprocessing()
             return redescribed(net, given.but(arch="", arguments={}))
     description = given.over(recorded)
     model = assembled(net, description, origin.model_copy(update={"overruled": bool(given.size)}))
@@ -57,7 +59,7 @@ def _of_transformers(net: Any, given: Description) -> tuple[Description, Origin]
     processor = transformers_config.processor_in(found) if isinstance(found, sources.Folder) else {}
     config = json.loads(net.config.to_json_string()) | {"architectures": [type(net).__name__]}
     recorded = transformers_config.described(config, processor)
-    given.over(recorded).spec(len(given.classes or recorded.classes))  # asks for missing preprocessing
+    given.over(recorded).require_preprocessing()
     return recorded, Origin(format="transformers", processor=processor)
 
 

@@ -74,7 +74,8 @@ def _framed(picture: Image.Image, framing: Framing, size: tuple[int, int]) -> Te
     tall, wide = framing.resized((picture.height, picture.width), size)
     top, left = framing.margin(tall, size[0]), framing.margin(wide, size[1])
     resized = picture.resize((wide, tall), Image.Resampling[framing.interpolation.upper()])
-    return torch.tensor(np.atleast_3d(resized.crop((left, top, left + size[1], top + size[0])))).permute(2, 0, 1) / 255
+    cut = np.array(resized.crop((left, top, left + size[1], top + size[0])))
+    return torch.from_numpy(cut.reshape(*size, -1)).permute(2, 0, 1) / 255
 
 
 def _processor(settings: dict[str, Any], model_type: str) -> Any:

@@ -14,7 +14,7 @@ from netmark.model import Spec
 
 _PREPROCESSING = ("input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
 _TRAINING = ("model", "model_kwargs", "gp", "bn_eps", "in_chans", "img_size", *_PREPROCESSING)
-_FALLBACK = {
+_FALLBACK: dict[str, Any] = {
     "input_size": (3, 224, 224),
     "interpolation": "bicubic",
     "crop_pct": 0.875,
