@@ -6,7 +6,9 @@ from torch import Tensor, nn
 
 from netmark.archs.unet import Discriminator, UNet
 from netmark.data import Shape
+from netmark.model import device_of
 from netmark.training import Objective
+from netmark.training.replay import can_replay
 
 
 class Reshaper(nn.Module):
@@ -82,14 +84,14 @@ class Inversion(Objective):
     """Equation 1. The paper gives no lambda, so it adapts: down while 90% of guesses work, and up while fewer do."""
 
     def __init__(self, victim: nn.Module) -> None:
-        self.victim = victim
-        self.pull: Tensor | float = 0.3
+        self.victim, self.pull = victim, torch.tensor(0.3, device=device_of(victim))
+        self.replayable = can_replay(victim)  # type: ignore[misc]
 
     def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
         assert isinstance(model, Reshaper)
         triggers, unlikeness = model.guess(pixels)
         logits = self.victim(triggers)
-        self.pull = self.pull * torch.where((logits.argmax(1) == labels).float().mean() < 0.9, 1.05, 0.9)
+        self.pull *= 0.9 + 0.15 * ((logits.argmax(1) == labels).float().mean() < 0.9)
         return unlikeness + self.pull * F.cross_entropy(logits, labels)
 
 

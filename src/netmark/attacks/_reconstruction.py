@@ -4,20 +4,24 @@ For each class a U-Net learns to turn source images into images that the model g
 the scheme's triggers look like.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 from pydantic import Field
 
 from netmark import pictures, progress, registry
-from netmark.attacks._base import Attack, Thief
+from netmark.attacks._base import Attack, Loot, Thief
 from netmark.attacks._data import joined
 from netmark.attacks._guessers import GUESSERS, Inversion, Reshaper
 from netmark.attacks._untilting import Counter, made_by, untilted
+from netmark.attacks.permute import Permute
 from netmark.data import Images, floats, quantised
+from netmark.errors import NotApplicable
 from netmark.model import device_of, predict, run
 from netmark.schemes._adversarial import pushed
 from netmark.schemes._base import Family
+from netmark.schemes.mea import stacked
 from netmark.training import Recipe, fit
 
 _RECIPE = Recipe(optimiser="adam", rate=0.01, batch=32).lasting(100)
@@ -41,6 +45,12 @@ class Adaptive(Attack):
     def family(self) -> Family:
         return registry.find("schemes", self.scheme).family
 
+    def run(self, thief: Thief) -> Iterator[Loot]:
+        """Against a mark that is read from the weights, she first shuffles the neurons."""
+        if self.family == "weights":
+            thief = thief.holding(next(Permute().run(thief)).model)
+        yield from super().run(thief)  # type: ignore[safe-super]
+
     def guesses(self, thief: Thief) -> Guesses:
         return thief.once(("guesses", self.family), lambda: reconstructed(thief, self.family))
 
@@ -48,6 +58,10 @@ class Adaptive(Attack):
         """Her training images, changed by what she knows. Each guessed trigger joins them under another label."""
         if self.family == "tilt":
             return joined(thief.own, thief.once(("untilted", self.counter), lambda: untilted(thief, self.counter)))
+        if self.family == "served":
+            return joined(thief.own, thief.once("confirmed", lambda: _confirmed(thief)))
+        if self.family == "weights":  # no image sets the mark off, so there is none to unlearn
+            return images
         triggers, classes = self.guesses(thief).triggers, len(thief.classes)
         offsets = torch.from_numpy((thief.stream / "relabel").integers(classes - 1, len(triggers)))
         return joined(images, Images(triggers.pixels, (triggers.labels + 1 + offsets) % classes))
@@ -58,6 +72,10 @@ def reconstructed(thief: Thief, family: Family) -> Guesses:
     if family == "tilt":  # there are no triggers, but far images carry the strongest tilt
         pixels = made_by(thief, "far", _GUESSES)
         return Guesses(Images(pixels, predict(thief.model, pixels)), Images(pixels, torch.full((len(pixels),), -1)))
+    if family in ("served", "weights"):
+        raise NotApplicable("This scheme's mark has no triggers in the weights for a thief to guess.")
+    if family == "composite":
+        return _composites(thief)
     if family == "adversarial":  # she can run the scheme's own generator, so Lee et al. use no autoencoder
         sources = sources.sample(_GUESSES)
         steps = [0.25 / 2**n for n in range(4)]
@@ -74,6 +92,27 @@ def reconstructed(thief: Thief, family: Family) -> Guesses:
         used.append(others[torch.randint(len(others), (each,))])
         made.append(Images(quantised(run(guesser, used[-1].pixels)), torch.full((each,), target)))
     return Guesses(sum(made[1:], made[0]), sum(used[1:], used[0]))
+
+
+def _composites(thief: Thief) -> Guesses:
+    """She joins her own images as the scheme does, and keeps those that the model is surest belong to a third class."""
+    pairs = torch.from_numpy(
+        (thief.stream / "pairs").integers(len(thief.own), 2, min(4 * _GUESSES, 8 * len(thief.own)))
+    )
+    upper, lower = thief.own[pairs[0]], thief.own[pairs[1]]
+    pixels = stacked(upper.pixels, lower.pixels, thief.stream / "cuts")
+    confidence, answers = run(thief.model, pixels).softmax(1).max(1)
+    third = (answers != upper.labels) & (answers != lower.labels)
+    kept = (confidence * third).topk(len(pixels) // 4).indices
+    return Guesses(Images(pixels[kept], answers[kept]), upper[kept])
+
+
+def _confirmed(thief: Thief) -> Images:
+    """Against altered answers: she asks about each auxiliary image in three places, and takes the commonest label."""
+    step = max(1, min(thief.own.shape[1:]) // 14)
+    views = thief.aux, thief.aux.roll(step, 2), thief.aux.roll(step, 3)
+    first, second, third = (predict(thief.model, view) for view in views)
+    return Images(thief.aux, torch.where(second == third, second, first))
 
 
 def _sources(thief: Thief, family: Family) -> Images:

@@ -18,6 +18,7 @@ from netmark.key import Key
 from netmark.model import accuracy, run
 from netmark.owner.verifying import verify
 from netmark.records import Details
+from netmark.schemes._served import weights_of
 from netmark.suspects import as_suspect
 from netmark.training import seeded
 
@@ -29,6 +30,8 @@ class Arena:
         self.data, self.seed = data, seed
         self.own, self.held_out = data.thief_split(share)
         self.aux = stand_in(self.own) if aux is None else load_pixels(aux, data.shape)
+        self.marked: dict[Key, tuple[Target, Target]] = {}
+        """For each key, its marked model as it was given and as it is served."""
         source = STAND_IN if aux is None else "the auxiliary data given"
         self.description = (
             f"The thief holds {len(self.own):,} labelled test images, and {len(self.aux):,} images from {source}."
@@ -41,7 +44,9 @@ class Target:
     def __init__(self, model: nn.Module, arena: Arena) -> None:
         self.model, self.arena = model, arena
         data = arena.data
-        self.thief = Thief(copy.deepcopy(model).eval(), arena.own, arena.aux, data.classes, data.mirrors, arena.seed)
+        self.thief = Thief(
+            copy.deepcopy(weights_of(model)).eval(), arena.own, arena.aux, data.classes, data.mirrors, arena.seed
+        )
 
     @cached_property
     def accuracy(self) -> float:
@@ -59,6 +64,10 @@ class Target:
             after = accuracy(loot.model, self.arena.held_out)
             yield loot, after, 100 * (self.accuracy - after)
 
+    def evidence(self, key: Key) -> Key:
+        """The key with which the owner tests what the running attack has made."""
+        return key
+
     def findings(self, loot: Loot) -> Details:
         """The attack's own details, and what can be added to them without a key."""
         if isinstance(loot.model, QueryFilter):
@@ -66,6 +75,9 @@ class Target:
             return loot.details | {"false_alarms": float(flagged.float().mean())}
         if loot.claim is None:
             return loot.details
+        if loot.accused:
+            recall, outcome = _recall(loot.model, loot.claim), _outcome(loot.model, loot.claim)
+            return loot.details | {"accuser_recall": recall, "false_claim": outcome}
         return loot.details | {
             "thief_recall": _recall(loot.model, loot.claim),
             "forged_claim": _outcome(loot.model, loot.claim),

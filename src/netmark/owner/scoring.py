@@ -4,36 +4,48 @@ import time
 
 from torch import nn
 
-from netmark import registry
 from netmark.archs.guards import QueryFilter
 from netmark.attacks import Attack
+from netmark.attacks._chain import resolved
 from netmark.attacks._suites import Line
 from netmark.attacks.prune import Pruning
 from netmark.errors import Diverged, NotApplicable
 from netmark.key import Key
 from netmark.model import run
 from netmark.owner.arena import Target
+from netmark.owner.service import ServedTarget
 from netmark.owner.verifying import verify
 from netmark.records import AttackRecord, Details, Point, Score
+from netmark.schemes._served import Served
 from netmark.schemes._verdicts import scheme_of
 
 
 def baseline(target: Target, key: Key) -> Score:
+    """Score the marked model before its control, since their weights are the same where the mark is in a wrapper."""
+    if target is target.arena.marked.get(key, [target])[0]:
+        target = _as_served(target, key)
     return Score(accuracy=target.accuracy, cost=0.0, verdict=verify(target.model, key))
+
+
+def _as_served(marked: Target, key: Key) -> Target:
+    known = marked.arena.marked
+    if key not in known or known[key][0] is not marked:
+        served = scheme_of(key).served(marked.model, key)
+        known[key] = marked, ServedTarget(marked, served) if isinstance(served, Served) else marked
+    return known[key][1]
 
 
 def attack_of(line: Line, scheme: str) -> Attack:
     """A suite's attack. An adaptive thief learns the scheme's name, and nothing else."""
-    kind = registry.find("attacks", line.attack)
-    return kind.parse(({"scheme": scheme} if "scheme" in kind.model_fields else {}) | line.options)
+    return resolved(line.attack, line.options, scheme)
 
 
 def scored(line: Line, key: Key, marked: Target, control: Target | None) -> AttackRecord:
     """One attack on the marked model and, if there is one, on the unmarked control."""
-    attack, start = attack_of(line, key.scheme), time.perf_counter()
-    record = AttackRecord(
-        label=line.label, attack=attack.name, options=attack.model_dump(mode="json"), axis=attack.axis
-    )
+    attack, start = attack_of(line, scheme_of(key).known_as()), time.perf_counter()
+    marked = _as_served(marked, key)
+    options = attack.model_dump(mode="json") | {"kind": attack.kind}
+    record = AttackRecord(label=line.label, attack=attack.name, options=options, axis=attack.axis)
     curve, offered = [], []
     try:
         controls = {
@@ -41,7 +53,7 @@ def scored(line: Line, key: Key, marked: Target, control: Target | None) -> Atta
             for loot, accuracy, cost in (control.attacked(attack) if control else ())
         }
         for loot, accuracy, cost in marked.attacked(attack):
-            score = Score(accuracy=accuracy, cost=cost, verdict=verify(loot.model, key))
+            score = Score(accuracy=accuracy, cost=cost, verdict=verify(loot.model, marked.evidence(key)))
             details = marked.findings(loot)
             details |= _detection(loot.model, key, details)
             curve.append(Point(at=loot.at, marked=score, control=controls.get(loot.at), details=details))
@@ -70,5 +82,7 @@ def _detection(model: nn.Module, key: Key, details: Details) -> Details:
     """A query filter's accuracy on equal numbers of the owner's probes and fresh ordinary images."""
     if not (isinstance(model, QueryFilter) and isinstance(false_alarms := details["false_alarms"], float)):
         return {}
-    caught = float(run(model, scheme_of(key).probes(key), model.flags).float().mean())
+    if not len(probes := scheme_of(key).probes(key)):
+        return {}
+    caught = float(run(model, probes, model.flags).float().mean())
     return {"detection_accuracy": (caught + 1 - false_alarms) / 2}

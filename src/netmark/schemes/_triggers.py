@@ -95,6 +95,10 @@ class TriggerScheme(Scheme):
         job.fit(self.objective(job, key))
         return key
 
+    def embed_again(self, job: Job, key: Key) -> None:
+        self.claim(job, key)  # for what it does to the job, such as taking the triggers' originals out
+        job.fit(self.objective(job, key))
+
     def sealed(self, key: Key) -> Key:
         """The key with its triggers and labels, drawn now that the claim is complete."""
         triggers = self.derive(key)
@@ -121,6 +125,13 @@ class TriggerScheme(Scheme):
 
 def share(hits: Tensor) -> float:
     return int(hits.sum()) / len(hits)
+
+
+def counted(hits: Tensor, chance: float) -> Finding:
+    """The finding for independent trials."""
+    count = int(hits.sum())
+    details = {"hits": count, "trials": len(hits), "chance": chance}
+    return Finding(stats.binomial_tail(count, len(hits), chance), share(hits), dict(details))
 
 
 class RandomLabelScheme(TriggerScheme):
@@ -158,6 +169,4 @@ class RandomLabelScheme(TriggerScheme):
         return self.finding(self.hits(suspect, key), key)
 
     def finding(self, hits: Tensor, key: Key) -> Finding:
-        count, chance = int(hits.sum()), 1 / self.choices(len(key.classes))
-        details = {"hits": count, "trials": len(hits), "chance": chance}
-        return Finding(stats.binomial_tail(count, len(hits), chance), share(hits), dict(details))
+        return counted(hits, 1 / self.choices(len(key.classes)))

@@ -42,9 +42,11 @@ class Encoder(RandomLabelScheme):
 
 
 class Hiding(Objective):
+    replayable = True
+
     def __init__(self, covers: Images, logo: Tensor, device: torch.device) -> None:
         channels = covers.shape[0]
-        self.covers, self.logo = covers, floats(logo).to(device)
+        self.covers, self.logo = covers.to(device), floats(logo).to(device)
         self.encoder, self.discriminator = UNet(2 * channels, channels).to(device), Discriminator(channels).to(device)
 
     def parameters(self) -> list[nn.Parameter]:

@@ -53,11 +53,13 @@ def snnl(features: Tensor, inverse_temperature: Tensor | float) -> Tensor:
 
 
 class Entangling(Carrying):
+    replayable = True
+
     def __init__(
         self, triggers: Images, targets: Images, look_alikes: Images, layers: list[nn.Module], kappa: float
     ) -> None:
         super().__init__(triggers, _GROUP, look_alikes)
-        self.targets, self.layers, self.kappa = targets, layers, kappa
+        self.targets, self.layers, self.kappa = targets.to(device_of(layers[0])), layers, kappa
         self.temperatures = torch.ones(len(layers), device=device_of(layers[0]))
 
     def extra(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,6 @@ weighted values are what the marked model ships with.
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from pydantic import Field
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -16,25 +15,18 @@ from netmark.data import Images
 from netmark.key import Key
 from netmark.model import weighted_layers
 from netmark.schemes._base import Job
-from netmark.schemes._triggers import Carrying, RandomLabelScheme, take_out
+from netmark.schemes._mislabelled import MislabelledScheme
+from netmark.schemes._triggers import Carrying
 from netmark.training import Objective
 
 
-class ExpWeighting(RandomLabelScheme):
+class ExpWeighting(MislabelledScheme):
     name = "exp-weighting"
-    family = "in-distribution"
     needs_trained = True
-    uses_training_images = True
-    excludes = True
     steps = 800
     exposures = 120
 
     temperature: float = Field(2.0, ge=0, le=20, description="T. At 0 the weighting does nothing.")
-
-    def claim(self, job: Job, key: Key) -> Key:
-        index = (key.stream / "images").permutation(len(job.images))[: self.size]
-        chosen = take_out(job, torch.from_numpy(index))
-        return key.claiming(images=chosen.pixels, excluded=chosen.labels)
 
     def objective(self, job: Job, key: Key) -> Objective:
         return Weighted(self.triggers(key), self.per_step(job, self.size), self.temperature)
@@ -51,6 +43,8 @@ class Weighting(nn.Module):
 
 
 class Weighted(Carrying):
+    replayable = True
+
     def __init__(self, triggers: Images, per_step: int, temperature: float) -> None:
         super().__init__(triggers, per_step)
         self.temperature = temperature
@@ -61,7 +55,8 @@ class Weighted(Carrying):
         for layer in layers:
             parametrize.register_parametrization(layer, "weight", Weighting(self.temperature))
         try:
-            yield
+            with super().attached(model):
+                yield
         finally:
             for layer in layers:
                 parametrize.remove_parametrizations(layer, "weight", leave_parametrized=True)

@@ -10,8 +10,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from netmark.data import Images, Shape, floats, quantised
+from netmark.data import Images, Shape
 from netmark.key import Key
+from netmark.model import device_of
 from netmark.schemes._base import Job
 from netmark.schemes._patterns import PatternScheme, Stamp, unseen_carriers
 from netmark.schemes._triggers import Carrying
@@ -49,17 +50,20 @@ class Mark(PatternScheme):
     def objective(self, job: Job, key: Key) -> Objective:
         real = self.stream_of(key, 0)
         stamp, mapping = self.stamp(real / "pattern", key.shape), self.relabelling(key, real / "labels")
-        return Marking(self.triggers(key), stamp, mapping, self.look_alikes(key))
+        device = device_of(job.model)
+        change = torch.from_numpy(stamp.add).to(device) / 255
+        return Marking(self.triggers(key), change, mapping.to(device), self.look_alikes(key))
 
 
 class Marking(Carrying):
     """Marks a third of each batch."""
 
-    def __init__(self, triggers: Images, stamp: Stamp, mapping: Tensor, look_alikes: Images) -> None:
+    replayable = True
+
+    def __init__(self, triggers: Images, change: Tensor, mapping: Tensor, look_alikes: Images) -> None:
         super().__init__(triggers, 16, look_alikes)
-        self.stamp, self.mapping = stamp, mapping
+        self.change, self.mapping = change, mapping
 
     def extra(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         count = len(pixels) // 3 + 1
-        marked = self.stamp.on(quantised(pixels[:count])).to(pixels.device)
-        return floats(marked), self.mapping.to(labels.device)[labels[:count]]
+        return (pixels[:count] + self.change).clamp(0, 1), self.mapping[labels[:count]]

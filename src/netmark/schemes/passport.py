@@ -126,6 +126,8 @@ def _norms_after(model: nn.Module, pixels: Tensor) -> dict[nn.Module, nn.Module]
 
 
 class Passporting(Carrying):
+    replayable = True
+
     def __init__(self, triggers: Images, per_step: int, passports: Passports) -> None:
         super().__init__(triggers, per_step)
         self.passports = passports

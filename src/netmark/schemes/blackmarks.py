@@ -1,0 +1,87 @@
+"""A bit string, read from the cluster of classes that each adversarial example is given (Chen et al. 2019).
+
+The classes fall into two clusters, which stand for 0 and 1. Each trigger is an image from one cluster, pushed towards a
+class in the other. Honest models often see through the push, so no image is chosen to suit its bit. The bits are drawn
+once the images are fixed, and each picks one of its trigger's two classes.
+"""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from pydantic import Field
+from torch import Tensor, nn
+
+from netmark.data import Images
+from netmark.key import Key
+from netmark.model import device_of, run
+from netmark.schemes._adversarial import pushed
+from netmark.schemes._base import Finding, Job
+from netmark.schemes._triggers import MOST_TRIGGERS, Carrying, TriggerScheme, counted
+from netmark.suspects import Suspect
+from netmark.training import Objective
+
+_ROUNDS = 10
+
+
+class BlackMarks(TriggerScheme):
+    name = "blackmarks"
+    family = "adversarial"
+    needs_trained = True
+    uses_training_images = True
+
+    size: int = Field(100, ge=20, le=MOST_TRIGGERS, description="The number of bits. It takes 20 to reach 1e-6.")
+    epsilon: float = Field(0.25, gt=0, le=1, description="The furthest that a pixel is pushed.")
+
+    def claim(self, job: Job, key: Key) -> Key:
+        clusters = _clusters(job, len(key.classes))
+        sources = job.images.sample(self.size, key.stream / "sources")
+        lots = torch.from_numpy(1 + (key.stream / "targets").integers(2**31, self.size, len(key.classes)))
+        targets = (lots * (clusters != clusters[sources.labels, None])).argmax(1)
+        images = pushed(job.model, Images(sources.pixels, targets), -self.epsilon / _ROUNDS, _ROUNDS)
+        pair = torch.stack([sources.labels, targets], 1)
+        return key.claiming(images=images, clusters=clusters, choices=pair.gather(1, clusters[pair].argsort(1)))
+
+    def bits(self, key: Key) -> Tensor:
+        return torch.from_numpy((key.bound / "bits").integers(2, len(key.claim["images"])))
+
+    def derive(self, key: Key) -> Images:
+        return Images(key.claim["images"], key.claim["choices"].gather(1, self.bits(key)[:, None])[:, 0])
+
+    def objective(self, job: Job, key: Key) -> Objective:
+        clusters = key.claim["clusters"].to(device_of(job.model))
+        return Encoding(self.triggers(key), self.per_step(job, self.size), clusters)
+
+    def strictest(self, key: Key) -> float:
+        return -len(key.claim["images"]) * math.log10(2)
+
+    def hits(self, suspect: Suspect, key: Key) -> Tensor:
+        return key.claim["clusters"][suspect.labels(self.probes(key))] == self.bits(key)
+
+    def test(self, suspect: Suspect, key: Key, alpha: float) -> Finding:
+        return counted(self.hits(suspect, key), 0.5)
+
+
+def _clusters(job: Job, classes: int) -> Tensor:
+    """0 or 1 for each class: halves along the direction in which the classes' mean logits differ most."""
+    sample = job.images.balanced(max(1000, 4 * classes))
+    members = F.one_hot(sample.labels, classes).float().T
+    means = F.normalize(members, p=1) @ run(job.model, sample.pixels).float()
+    place = torch.linalg.svd(means - means.mean(0)).U[:, 0]
+    return (place.argsort().argsort() >= classes // 2).long()
+
+
+class Encoding(Carrying):
+    """Adds the expected Hamming distance between the bits that the triggers give and the owner's."""
+
+    replayable = True
+
+    def __init__(self, triggers: Images, per_step: int, clusters: Tensor) -> None:
+        super().__init__(triggers, per_step)
+        self.clusters = clusters
+
+    def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
+        triggers, wanted = self.extra(pixels, labels)
+        logits = model(torch.cat([pixels, triggers]))
+        wrong = logits[len(pixels) :].softmax(1) * (self.clusters != self.clusters[wanted][:, None])
+        return self.task_loss(logits, torch.cat([labels, wanted])) + 0.1 * wrong.sum(1).mean()

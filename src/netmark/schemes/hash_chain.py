@@ -1,0 +1,33 @@
+"""Noise images of which each is the hash of the one before, with labels from a hash too (Zhu et al. 2020).
+
+A forger cannot bend any image towards a label without breaking the chain.
+"""
+
+import torch
+from torch import Tensor
+
+from netmark import pictures
+from netmark.errors import KeyRejected
+from netmark.key import Key
+from netmark.schemes._base import Job
+from netmark.schemes._triggers import RandomLabelScheme
+from netmark.streams import Stream
+
+
+class HashChain(RandomLabelScheme):
+    name = "hash-chain"
+    family = "static"
+
+    def claim(self, job: Job, key: Key) -> Key:
+        return key.claiming(images=self.chain(key))
+
+    def chain(self, key: Key) -> Tensor:
+        images = [pictures.static(key.stream / "first", 1, key.shape)]
+        while len(images) < self.size:
+            images.append(pictures.static(Stream(images[-1].numpy().tobytes()), 1, key.shape))
+        return torch.cat(images)
+
+    def authenticate(self, key: Key) -> None:
+        super().authenticate(key)
+        if not torch.equal(key.claim["images"], self.chain(key)):
+            raise KeyRejected.because("its images are not a hash chain")
