@@ -1,10 +1,11 @@
 """Peak memory and time of `netmark train` and `embed` on a folder of photos, and on one ten times larger.
 
-The photos are digits in random colours, as JPEG files of mixed sizes. Each command runs with an empty cache, then again.
+The photos are digits in random colours, as JPEG files of mixed sizes. Each command runs twice, first with no cache.
 """
 
 import argparse
 import os
+import subprocess
 import sys
 import tempfile
 from multiprocessing import get_context
@@ -48,16 +49,20 @@ def measure(root: Path, count: int, args: argparse.Namespace) -> dict[tuple[str,
             }[command]
             epochs = args.steps * 64 / (0.8 * count)
             shared = "--data", root / "photos", "--epochs", epochs, "--train", "batch=64", "--json"
-            results[command, run] = timed("-m", "netmark", command, *options, *shared)
+            try:
+                results[command, run] = timed("-m", "netmark", command, *options, *shared)
+            except ValueError:  # it printed no result, and `timed` hides its messages
+                subprocess.run([sys.executable, "-m", "netmark", command, *map(str, options + shared)], check=False)
+                sys.exit(f"The {run} {command} on {count:,} photos failed. The output above is from a repeat.")
     return results
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--photos", type=int, default=5000, help="in the smaller folder")
+    parser.add_argument("--photos", type=int, default=2500, help="in the smaller folder")
     parser.add_argument("--side", type=int, default=64)
     parser.add_argument("--arch", default="lenet5")
-    parser.add_argument("--steps", type=int, default=400, help="of training, the same for both folders")
+    parser.add_argument("--steps", type=int, default=200, help="of training, the same for both folders")
     parser.add_argument("--train-only", dest="commands", action="store_const", const=["train"])
     parser.set_defaults(commands=["train", "embed"])
     args = parser.parse_args()

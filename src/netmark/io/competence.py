@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from netmark import stats
 from netmark.data import Data, Images, floats
 from netmark.io.datasets.source import listed
-from netmark.model import device_of, run, spec_of
+from netmark.model import device_of, predict, run, spec_of
 
 _EACH = 10
 _FEWEST, _MOST = 300, 10_000
@@ -26,7 +26,7 @@ _USUAL: dict[str, _Normalisation] = {
 def examined(model: nn.Module, data: Data) -> tuple[Images, Tensor]:
     """Training images of every class, and the model's answers."""
     sample = data.train.balanced(max(_FEWEST, min(_EACH * len(data.classes), _MOST)))
-    return sample, _answers(model, sample)
+    return sample, predict(model, sample)
 
 
 def beats_guessing(answers: Tensor, labels: Tensor) -> bool:
@@ -57,7 +57,7 @@ def better_normalisation(model: nn.Module, data: Data) -> str:
     """In words, a usual normalisation under which the model is far better than under its own; or ''."""
     # Not balanced: larger inputs override a model's proper bias against rare classes, which would pass for a gain.
     sample = data.train.sample(_FEWEST)
-    right = _answers(model, sample) == sample.labels
+    right = predict(model, sample) == sample.labels
     before = float(right.float().mean())
     if before > 1 - CLEAR_GAIN:
         return ""
@@ -65,7 +65,7 @@ def better_normalisation(model: nn.Module, data: Data) -> str:
     measured = tuple(mean.tolist()), tuple(std.clamp(min=0.01).tolist())
     written = "the data's own mean {} and std {}".format(*(",".join(f"{v:.3f}" for v in part) for part in measured))
     results = {
-        name: _answers(model, sample, _normalised(model, other)) == sample.labels
+        name: run(model, sample, _normalised(model, other)).argmax(1) == sample.labels
         for name, other in (_USUAL | {written: measured}).items()
         if len(other[0]) in (1, sample.shape[0])
     }
@@ -83,7 +83,3 @@ def _normalised(model: nn.Module, other: _Normalisation) -> Callable[[Tensor], T
     own = (spec.mean, spec.std) if spec else ((0.0,), (1.0,))
     mean, std, own_mean, own_std = (torch.tensor(v, device=device_of(model)).view(-1, 1, 1) for v in (*other, *own))
     return lambda pixels: model((pixels - mean) / std * own_std + own_mean)
-
-
-def _answers(model: nn.Module, images: Images, through: Callable[[Tensor], Tensor] | None = None) -> Tensor:
-    return torch.cat([run(model, batch, through).argmax(1) for batch in images.batches(100)])

@@ -11,6 +11,7 @@ from pathlib import Path
 from statistics import median_low
 
 import numpy as np
+import PIL
 import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
@@ -53,7 +54,7 @@ def _cached(pictures: list[Picture], shape: Shape | None, framing: Framing) -> S
     if shape is None:  # kept too, since Pillow decodes a PNG to find its rotation
         note = cache.entry(f"shape {files}", _SHAPE.size, lambda: [_SHAPE.pack(*_typical(_survey(pictures)))])
         shape = _SHAPE.unpack_from(note.read_bytes())
-    key = f"pixels {_REVISION} {Image.__version__} {files} {tuple(shape)} {framing.model_dump_json()}"
+    key = f"pixels {_REVISION} {PIL.__version__} {files} {tuple(shape)} {framing.model_dump_json()}"
     size = len(pictures) * prod(shape)
     path = cache.entry(key, size, lambda: (part.tobytes() for part in _decoded(pictures, shape, framing, set())))
     return Stored.of(PixelFile(path, (len(pictures), *shape)))
