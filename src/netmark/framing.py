@@ -1,8 +1,8 @@
 """How a photo becomes a model's input."""
 
-from typing import Any, Literal
+from typing import Literal
 
-from pydantic import PositiveInt, SerializerFunctionWrapHandler, model_serializer
+from pydantic import PositiveInt
 
 from netmark.records import Record
 
@@ -17,11 +17,6 @@ class Framing(Record):
     interpolation: Interpolation = "bilinear"
     rounding: Literal["even", "down"] = "even"
     """Where a crop starts that falls between two pixels: "even" in torchvision and timm, "down" in Transformers."""
-
-    @model_serializer(mode="wrap")
-    def _written(self, fields: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        """The usual rounding is left out, so that a reader which does not know the field still takes the rest."""
-        return {name: value for name, value in fields(self).items() if (name, value) != ("rounding", "even")}
 
     def resized(self, photo: tuple[int, int], target: tuple[int, int]) -> tuple[int, int]:
         """The height and width that a photo takes before `target` is cut from it."""
