@@ -24,6 +24,7 @@ from netmark.model import Classifier
 from netmark.schemes._verdicts import blank_key, ordinary
 from netmark.suspects import as_suspect, opened
 from netmark.suspects.aligned import AlignedSuspect
+from netmark.suspects.forms import Form
 from netmark.suspects.labelling import Labelling
 
 # ruff: noqa: F811  # `serve` is a fixture
@@ -115,6 +116,16 @@ def test_a_server_with_the_model_s_own_crop_sees_exactly_the_probe(serve, origin
             suspect.labels(digits.test.pixels[:1])
         assert suspect.form.padded == padded
     assert torch.equal(seen(cropping.seen[-1][2]), digits.test.pixels[:1])
+
+
+@given(st.integers(2, 9), st.integers(2, 9), st.sampled_from([1, 3]))
+def test_every_form_keeps_rows_columns_and_channels_in_place(height, width, channels):
+    key = netmark.Key("abstract", {}, ("a", "b"), (channels, height, width), secret(0))
+    pixels = torch.from_numpy(key.stream.bytes(1, *key.shape))
+    last = Form(layout="nhwc", scale="byte").array(pixels, key)[0]
+    bordered = Form(encoding="png", padded=True).picture(pixels[0], key.claiming(border=torch.tensor([[1, 2], [3, 4]])))
+    assert np.array_equal(last.transpose(2, 0, 1), pixels[0])
+    assert np.array_equal(np.atleast_3d(Image.open(io.BytesIO(bordered)))[1:-2, 3:-4], last)
 
 
 @pytest.fixture(scope="module")
