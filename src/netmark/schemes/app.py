@@ -32,7 +32,6 @@ class App(PatternScheme):
     family = "content"
     steps = 400
     effort = 1.0
-    fastest = 7e-3
 
     pattern: Literal["content", "noise", "unrelated"] = Field("content", description="Whose triggers to use.")
     epsilon: float = Field(0.02, ge=0, le=1, description="The perturbation, as a share of each tensor's norm.")

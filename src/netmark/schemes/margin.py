@@ -23,7 +23,6 @@ class Margin(MislabelledScheme):
     name = "margin"
     steps = 500
     effort = 1.0
-    fastest = 7e-3
 
     size: int = Field(100, ge=1, le=MOST_TRIGGERS, description="The number of triggers.")
     radius: float = Field(0.02, ge=0, le=0.5, description="The margin in each pixel, with pixels in [0, 1].")

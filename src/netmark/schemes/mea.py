@@ -35,7 +35,6 @@ class Mea(TriggerScheme):
     steps = 400
     exposures = 20
     effort = 1.0
-    fastest = 7e-3
 
     size: int = Field(480, ge=1, le=10_000, description="The number of triggers, dealt out to the rules.")
     rules: int = Field(16, ge=1, le=200, description="Pairs of classes, each with a third class of its own.")
@@ -108,7 +107,7 @@ def _sources(images: Images, pairs: Tensor, stream: Stream) -> tuple[Tensor, ...
     labels, order = images.labels.sort(stable=True)
     start, stop = torch.searchsorted(labels, pairs), torch.searchsorted(labels, pairs, right=True)
     index = start + torch.from_numpy(stream.integers(2**62, *pairs.shape)) % (stop - start)
-    return images.pixels[order[index]].unbind(1)
+    return images.take(order[index[:, 0]]), images.take(order[index[:, 1]])
 
 
 def stacked(upper: Tensor, lower: Tensor, stream: Stream) -> Tensor:
