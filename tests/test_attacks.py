@@ -52,6 +52,8 @@ def test_no_attack_depends_on_the_key_or_changes_the_model(name, marked, digits,
     model, key = marked("abstract")
     other = registry.resolve("schemes", "abstract", {}).sealed(netmark.Key(**{**fields(key), "secret": secret(9)}))
     monkeypatch.setattr("netmark.attacks._reconstruction._RECIPE", Recipe(batch=8).lasting(2))
+    monkeypatch.setattr("netmark.attacks._transfer.recipe_for", lambda *_: Recipe().lasting(8))
+    monkeypatch.setattr("netmark.schemes.abstract.Abstract.steps", 2)
     before, outputs, small = copy.deepcopy(model), [], Arena(digits, digits.train.pixels[:100], 0.3, 0)
 
     class Recording(Target):
@@ -59,7 +61,7 @@ def test_no_attack_depends_on_the_key_or_changes_the_model(name, marked, digits,
             outputs[-1].append(copy.deepcopy(loot.model))
             return super().findings(loot)
 
-    quick = {"epochs": 2, "step": 0.4, "rounds": 3}
+    quick = {"epochs": 2, "step": 0.4, "rounds": 3, "repair": 2, "steps": 2, "count": 10}
     options = {
         option: value for option, value in quick.items() if option in registry.find("attacks", name).model_fields
     }

@@ -3,13 +3,14 @@
 import copy
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field
 from torch import Tensor, nn
 
 from netmark.data import Data, Images
+from netmark.errors import NotApplicable
 from netmark.key import Key
 from netmark.options import Options
 from netmark.records import AFFORDABLE_POINTS, Details
@@ -17,6 +18,9 @@ from netmark.streams import Stream
 from netmark.training import seeded
 
 T = TypeVar("T")
+
+Kind = Literal["input", "model", "extraction", "claim"]
+"""What an attack works on: the queries, the weights, a new model, or the question of who owns it."""
 
 
 @dataclass
@@ -44,6 +48,17 @@ class Thief:
     def copy(self) -> nn.Module:
         return copy.deepcopy(self.model).requires_grad_()
 
+    def holding(self, model: nn.Module) -> "Thief":
+        """The same thief with another model, to which none of her shared work applies."""
+        return self if model is self.model else replace(self, model=model, _memory={})
+
+    def split(self) -> tuple[Images, Images]:
+        """Her labelled images to learn from, and a fifth of them to judge by."""
+        if len(self.own) < 10:
+            raise NotApplicable("The thief has too few labelled images to spare some for checking her work.")
+        cut = len(self.own) // 5
+        return self.own[cut:], self.own[:cut]
+
     def once(self, name: Hashable, make: Callable[[], T]) -> T:
         """Work that several attacks share. It has its own seed, so it does not matter which attack asks first."""
         if name not in self._memory:
@@ -64,17 +79,26 @@ class Loot:
     claim: Key | None = None
     """A key of the thief's own, with which she claims the model."""
     details: Details = field(default_factory=dict)
+    accused: bool = False
+    """True where she has not touched the model, and `claim` falsely accuses it."""
 
 
 class Attack(Options):
     """A frozen set of options with one method. Its fields are the attack's `--set` options."""
 
     name: ClassVar[str]
+    kind: ClassVar[Kind] = "model"
     axis: ClassVar[str | None] = None
     tolerance: ClassVar[float] = AFFORDABLE_POINTS
     """`netmark attack` keeps the last result that costs at most this many points."""
 
     share: float = Field(0.5, gt=0, lt=1, description="The share of the test set that the thief holds.")
+
+    def __add__(self, other: "Attack") -> "Attack":
+        """The chain that runs this attack and then the other."""
+        from netmark.attacks._chain import Chain
+
+        return Chain.of(self, other)
 
     @abstractmethod
     def run(self, thief: Thief) -> Iterator[Loot]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from netmark import pictures
 from netmark.attacks._base import Thief
 from netmark.data import Images, floats, quantised
-from netmark.model import run
+from netmark.model import predict
 from netmark.streams import Stream
 from netmark.training import seeded
 from netmark.training.augment import augmented
@@ -31,13 +31,17 @@ def stand_in(own: Images) -> Tensor:
     return torch.cat(parts)
 
 
-def answered(thief: Thief, *, scores: bool = False, queries: int | None = None) -> Images:
-    """Auxiliary images with the marked model's top labels, or with its probabilities."""
-    pixels = (
-        thief.aux if queries is None else thief.aux[(thief.stream / "queries").permutation(len(thief.aux))[:queries]]
-    )
-    logits = thief.once(("answers", queries), lambda: run(thief.model, pixels))
-    return Images(pixels, logits.softmax(1) if scores else logits.argmax(1))
+def asked(thief: Thief, queries: int | None) -> Tensor:
+    """The auxiliary images that fit a query budget."""
+    if queries is None:
+        return thief.aux
+    return thief.aux[(thief.stream / "queries").permutation(len(thief.aux))[:queries]]
+
+
+def answered(thief: Thief, queries: int | None = None) -> Images:
+    """Auxiliary images with the marked model's top labels."""
+    pixels = asked(thief, queries)
+    return Images(pixels, thief.once(("answers", queries), lambda: predict(thief.model, pixels)))
 
 
 def joined(*parts: Images) -> Images:

@@ -2,18 +2,31 @@
 
 from typing import NamedTuple
 
+from netmark.attacks._base import Kind
+from netmark.attacks._chain import resolved
 from netmark.records import Details
 
 
 class Line(NamedTuple):
     label: str
     attack: str
+    """A name, or a chain such as `steal+prune`."""
     options: Details
+
+    @property
+    def kind(self) -> Kind:
+        return resolved(self.attack, self.options).kind
 
 
 class Suite(NamedTuple):
     version: int
     lines: tuple[Line, ...]
+
+
+def _swept(label: str, **options: float | bool) -> Line:
+    """A short fine-tuning at three rates."""
+    usual: Details = {"with_aux": False, "epochs": 4, "schedule": "ramp", "sweep": True}
+    return Line(f"fine-tune, {label}", "fine-tune", usual | options)
 
 
 def _plain(*names: str) -> tuple[Line, ...]:
@@ -51,3 +64,30 @@ SUITES = {
         ),
     ),
 }
+
+_DISTORTIONS = "jpeg", "noise", "blur", "quantise", "squeeze", "flip", "shift", "crop"
+_BEYOND_THE_PAPERS = (
+    *(Line(f"distort, {name}", "distort", {"transform": name, "sweep": True}) for name in _DISTORTIONS),
+    Line("distort, crop and repair", "distort", {"transform": "crop", "repair": 150}),
+    *_plain("reconstruct", "ensemble", "quantise", "permute", "shift-weights", "regularise"),
+    Line("fine-prune", "prune", {"by": "activation", "step": 0.2, "repair": 150}),
+    Line("neural-cleanse", "neural-cleanse", {}),
+    Line("neural laundering", "neural-cleanse", {"then": "launder"}),
+    *_plain("dehydra", "overwrite"),
+    _swept("REFIT", with_aux=True, queries=5000, epochs=3, consolidation=0.1),
+    _swept("label smoothing", smoothing=0.3),
+    _swept("adversarial", adversarial=0.03),
+    Line("steal, distillation", "steal", {"answers": "scores", "temperature": 3, "relabel": True, "queries": 20_000}),
+    Line("steal, knockoff", "steal", {"answers": "scores", "own": False}),
+    Line("steal, transfer learning", "steal", {"pretrain": 150, "queries": 5000}),
+    Line(
+        "steal, fine-tune, JPEG",
+        "steal+fine-tune+distort",
+        {"steal.queries": 20_000, "fine-tune.epochs": 5, "with_aux": False, "schedule": "ramp", "distort.sweep": True},
+    ),
+    Line("false-claim, bent triggers", "false-claim", {}),
+    Line("false-claim, searched secret", "false-claim", {"forgery": "search"}),
+)
+# Both papers prune, and only Lee et al.'s thief recalibrates.
+_LEE = (line._replace(label="prune, recalibrated") if line.label == "prune" else line for line in SUITES["lee"].lines)
+SUITES["full"] = Suite(1, (*SUITES["thesis"].lines, *_LEE, *_BEYOND_THE_PAPERS))

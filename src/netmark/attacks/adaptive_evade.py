@@ -12,6 +12,7 @@ from netmark.model import run
 
 class AdaptiveEvade(Attack):
     name = "adaptive-evade"
+    kind = "input"
     axis = "noise"
 
     false_alarms: float = Field(0.01, ge=0, lt=1, description="The filter's rate. At 0 there is no filter.")

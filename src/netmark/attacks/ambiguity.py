@@ -6,7 +6,7 @@ from pydantic import Field
 
 from netmark import pictures
 from netmark.attacks._base import Attack, Loot, Thief
-from netmark.attacks.piracy import own_key
+from netmark.attacks._claims import own_key
 from netmark.attacks.steal import Steal
 from netmark.model import predict
 from netmark.schemes._adversarial import pushed
@@ -15,6 +15,7 @@ from netmark.schemes.abstract import Abstract
 
 class Ambiguity(Attack):
     name = "ambiguity"
+    kind = "claim"
 
     size: int = Field(100, ge=20, description="The number of forged triggers.")
     rounds: int = Field(60, ge=1, description="The most steps of 2/255 that an image is moved.")

@@ -1,4 +1,4 @@
-"""Leave the model alone, and pass every query through JPEG, a smaller size or a shift."""
+"""Pass every query through JPEG, noise, a blur, a crop or the like."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -6,20 +6,45 @@ from typing import Literal
 from pydantic import Field
 
 from netmark.archs.guards import Distortion
-from netmark.attacks._base import Attack, Loot, Thief
+from netmark.archs.guards.distortion import TRANSFORMS
+from netmark.attacks._base import Loot, Thief
+from netmark.attacks._repair import Repairing
+from netmark.data import Images, quantised
 from netmark.errors import NotApplicable
+from netmark.model import run
+
+Name = Literal["jpeg", "resize", "shift", "crop", "flip", "noise", "blur", "mean", "median", "quantise", "squeeze"]
 
 
-class Distort(Attack):
+class Distort(Repairing):
     name = "distort"
+    kind = "input"
 
-    transform: Literal["jpeg", "resize", "shift"] = Field("jpeg", description="What happens to each query.")
+    transform: Name = Field("jpeg", description=f"What happens to each query: {', '.join(TRANSFORMS)}.")
     quality: int = Field(75, ge=1, le=100, description="For jpeg.")
     scale: float = Field(0.75, gt=0, le=1, description="For resize: down to this share of each side, and back up.")
     distance: int = Field(1, ge=1, le=256, description="For shift: pixels down and to the right.")
+    amount: float | None = Field(
+        None, gt=0, description="For the others: a scale, deviation, window or bit depth. By default a range is tried."
+    )
+    sweep: bool = Field(False, description="Try a range for jpeg, resize and shift too.")
+    repair: int = Field(0, ge=0, le=10**6, description="Steps of training the model on her images, so distorted.")
+
+    @property
+    def axis(self) -> str | None:  # type: ignore[override]
+        return TRANSFORMS[self.transform].unit if len(self.amounts()) > 1 else None
+
+    def amounts(self) -> tuple[float, ...]:
+        named = {"jpeg": self.quality, "resize": self.scale, "shift": self.distance}
+        amount = self.amount or (None if self.sweep else named.get(self.transform))
+        return (amount,) if amount else TRANSFORMS[self.transform].ladder
 
     def run(self, thief: Thief) -> Iterator[Loot]:
         if self.transform == "jpeg" and thief.own.shape[0] not in (1, 3):
             raise NotApplicable("JPEG takes grey or RGB images only.")
-        amount = {"jpeg": self.quality, "resize": self.scale, "shift": self.distance}[self.transform]
-        yield Loot(Distortion(thief.copy(), self.transform, amount).eval())
+        for amount in self.amounts():
+            guard = Distortion(thief.copy(), self.transform, amount).eval()
+            if self.repair:
+                seen = quantised(run(guard, thief.own.pixels, guard.distorted))
+                self.repaired(thief, guard.model, Images(seen, thief.own.labels))
+            yield Loot(guard, amount if self.axis else None)

@@ -21,6 +21,7 @@ _FOLDS = 5
 
 class Evade(Attack):
     name = "evade"
+    kind = "input"
     axis = "false-alarm rate"
 
     false_alarms: float | None = Field(

@@ -1,7 +1,7 @@
 """Train the model further on the thief's images.
 
 The defaults are those of Lee et al.: Adam at a constant rate for 10 epochs, on half of the test set plus auxiliary
-images that the model itself labels.
+images that the model itself labels. Options give REFIT, adversarial training, and smoothed, noisy or occluded data.
 """
 
 from collections.abc import Iterator
@@ -9,23 +9,24 @@ from typing import Literal
 
 import torch
 from pydantic import Field
-from torch import Tensor, nn
+from torch import nn
 
 from netmark.attacks._base import Attack, Loot, Thief
 from netmark.attacks._data import answered, joined
+from netmark.attacks._transfer import head_of
+from netmark.attacks._tuning import Anchor, FrozenBody, Tuning
 from netmark.data import Images
-from netmark.errors import NotApplicable
-from netmark.model import evaluating, layers_in_order, weighted_layers
-from netmark.training import Objective, Recipe, epochs
+from netmark.model import weighted_layers
+from netmark.training import Recipe, epochs, fit
 from netmark.training.recipe import OptimiserName, Schedule
 
 _CURVE_POINTS = 5
+_SWEEP_STEPS = 100
 _USUAL_DEVIATION = 0.04
 
 
 class FineTune(Attack):
     name = "fine-tune"
-    axis = "epoch"
 
     optimiser: OptimiserName = Field("adam", description="SGD has momentum 0.9 and weight decay 0.0005.")
     rate: float | None = Field(
@@ -36,9 +37,23 @@ class FineTune(Attack):
     layers: Literal["all", "last"] = Field("all", description="Which layers train.")
     fresh_head: bool = Field(False, description="Reinitialise the last layer first.")
     with_aux: bool = Field(True, description="Add the auxiliary images. Without them she trains on true labels alone.")
+    queries: int | None = Field(None, ge=1, description="How many auxiliary images to add. By default all.")
+    sweep: bool = Field(
+        False, description="Try a third of the rate, the rate and three times it, for 100 steps or more each."
+    )
+    smoothing: float = Field(0, ge=0, lt=1, description="Label smoothing.")
+    label_noise: float = Field(0, ge=0, lt=1, description="The share of labels drawn at random in each step.")
+    occlusion: float = Field(0, ge=0, le=1, description="Hide up to this share of each side behind a patch of noise.")
+    adversarial: float = Field(0, ge=0, le=1, description="Move half of each batch this far against its labels.")
+    consolidation: float = Field(0, ge=0, description="The weight of elastic weight consolidation, as in REFIT.")
+    feature_decay: float = Field(0, ge=0, description="The weight of an L1 penalty on the layers' inputs.")
+
+    @property
+    def axis(self) -> str:  # type: ignore[override]
+        return "learning rate" if self.sweep else "epoch"
 
     def images(self, thief: Thief) -> Images:
-        return joined(thief.own, answered(thief)) if self.with_aux else thief.own
+        return joined(thief.own, answered(thief, self.queries)) if self.with_aux else thief.own
 
     def recipe(self, thief: Thief) -> Recipe:
         decay = 5e-4 if self.optimiser == "sgd" else 0
@@ -48,26 +63,38 @@ class FineTune(Attack):
             epochs=self.epochs,
             schedule=self.schedule,
             weight_decay=decay,
+            smoothing=self.smoothing,
         )
 
     def run(self, thief: Thief) -> Iterator[Loot]:
-        model, objective = thief.copy(), Objective()
-        if self.fresh_head or self.layers == "last":
-            head = layers_in_order(model, thief.own.pixels)[-1:]
-            if not head:
-                raise NotApplicable("The model has no convolution or linear layer to serve as its last.")
-            if self.fresh_head:
-                head[0].reset_parameters()
-            if self.layers == "last":
-                model.requires_grad_(False)
-                head[0].requires_grad_()
-                objective = FrozenBody()
+        images, recipe = self.images(thief), self.recipe(thief)
+        if self.sweep:
+            for rate in rates_around(recipe.rate):
+                model, objective = self._prepared(thief)
+                fit(model, images, recipe.but(rate=rate, min_steps=_SWEEP_STEPS), objective, "Fine-tuning")
+                yield Loot(model.requires_grad_(), rate)
+            return
+        model, objective = self._prepared(thief)
         every = -(-self.epochs // _CURVE_POINTS)
-        for epoch in epochs(model, self.images(thief), self.recipe(thief), objective, "Fine-tuning"):
+        for epoch in epochs(model, images, recipe, objective, "Fine-tuning"):
             if epoch == self.epochs:
                 yield Loot(model.requires_grad_(), epoch)
             elif epoch % every == 0:
                 yield Loot(model, epoch, offered=False)
+
+    def _prepared(self, thief: Thief) -> tuple[nn.Module, Tuning]:
+        model = thief.copy()
+        if self.fresh_head:
+            head_of(model, thief).reset_parameters()
+        if self.layers == "last":
+            head_of(model.requires_grad_(False), thief).requires_grad_()
+        anchor = Anchor(thief, self.consolidation) if self.consolidation else None
+        objective = FrozenBody if self.layers == "last" else Tuning
+        return model, objective(self.label_noise, self.occlusion, self.adversarial, self.feature_decay, anchor)
+
+
+def rates_around(rate: float) -> list[float]:
+    return [float(f"{factor * rate:.2g}") for factor in (1 / 3, 1, 3)]
 
 
 def usual_rate(thief: Thief) -> float:
@@ -84,11 +111,3 @@ def usual_rate(thief: Thief) -> float:
         deviation = float(torch.cat([layer.weight.detach().flatten() for layer in layers]).std())
         rate *= max(1.0, deviation / _USUAL_DEVIATION)
     return rate
-
-
-class FrozenBody(Objective):
-    """Keeps batch statistics as fixed as the weights around them."""
-
-    def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
-        with evaluating(model):
-            return super().loss(model, pixels, labels)

@@ -1,19 +1,20 @@
-"""Zero the smallest weights, at rates from 10% to 90%.
+"""Zero the smallest weights or the idlest neurons, at rates from 10% to 90%.
 
-Only the weights of convolutions and linear layers are pruned: biases and normalisation are left alone.
+Only the weights of convolutions and linear layers are pruned: biases and normalisation are left alone. With
+`by=activation` and some steps of `repair`, this is fine-pruning (Liu et al. 2018).
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from netmark.attacks._base import Attack, Loot, Thief
+from netmark.attacks._repair import KeepingZeros, Repairing, layers_to_change, recalibrate
 from netmark.errors import NotApplicable
-from netmark.model import batch_size, run, tapped, weighted_layers
+from netmark.model import inputs_of, layers_in_order
 
 
 class Pruning(Attack):
@@ -27,55 +28,51 @@ class Pruning(Attack):
         return [self.rate] if self.rate else [round(n * self.step, 6) for n in range(1, int(0.9001 / self.step) + 1)]
 
 
-class Prune(Pruning):
+class Prune(Repairing, Pruning):
     name = "prune"
 
+    by: Literal["magnitude", "activation"] = Field(
+        "magnitude", description="Small weights, or the last convolution's outputs that her images excite least."
+    )
     scope: Literal["global", "layer"] = Field("global", description="Rank all weights together, or each layer's apart.")
-
     recalibrate: bool = Field(
         False, description="Afterwards, rescale each neuron to its old mean and deviation on her images."
     )
+    repair: int = Field(0, ge=0, le=10**6, description="Steps of training afterwards, in which zeros stay zero.")
 
     def run(self, thief: Thief) -> Iterator[Loot]:
-        if not weighted_layers(thief.model):
-            raise NotApplicable("The model has no convolution or linear layer to prune.")
-        sample = thief.own.pixels[: batch_size(thief.own.pixels)]
         for rate in self.rates():
             model = thief.copy()
-            weights = [layer.weight.detach() for layer in weighted_layers(model)]
-            for group in [weights] if self.scope == "global" else [[weight] for weight in weights]:
-                sizes = torch.cat([weight.abs().flatten() for weight in group])
-                cut = sizes.kthvalue(max(1, round(rate * len(sizes)))).values
-                for weight in group:
-                    weight.masked_fill_(weight.abs() <= cut, 0)
+            if self.by == "magnitude":
+                self._zero_smallest(model, rate)
+            else:
+                _zero_idlest(model, rate, thief)
             if self.recalibrate:
-                _recalibrate(model, thief.model, sample)
-            yield Loot(model, rate)
+                recalibrate(model, thief)
+            yield Loot(self.repaired(thief, model, objective=KeepingZeros()), rate)
+
+    def _zero_smallest(self, model: nn.Module, rate: float) -> None:
+        weights = [layer.weight.detach() for layer in layers_to_change(model)]
+        for group in [weights] if self.scope == "global" else [[weight] for weight in weights]:
+            sizes = torch.cat([weight.abs().flatten() for weight in group])
+            cut = sizes.kthvalue(max(1, round(rate * len(sizes)))).values
+            for weight in group:
+                weight.masked_fill_(weight.abs() <= cut, 0)
 
 
-def _recalibrate(model: nn.Module, original: nn.Module, pixels: Tensor) -> None:
-    """In one pass, so that each layer is corrected for what its corrected inputs give. Zeros stay zero."""
+def _zero_idlest(model: nn.Module, rate: float, thief: Thief) -> None:
+    """A neuron is silenced where it is read, since its normalisation and shortcuts could lie anywhere."""
+    reader = None
+    for layer in reversed(layers_in_order(model, thief.own.pixels)):
+        if not isinstance(layer, nn.Linear):
+            break
+        reader = layer
+    if reader is None:
+        raise NotApplicable("The model does not end in a fully connected layer.")
+    activity = inputs_of(model, reader, thief.own.pixels[:2000], per_image).abs().mean(0)
+    reader.weight.detach()[:, activity.argsort()[: round(rate * len(activity))]] = 0
 
-    def neurons(layer: nn.Module, output: Tensor) -> Tensor:
-        return output if isinstance(layer, nn.Linear) else output.movedim(1, -1)
 
-    def correct(layer: Any, inputs: Any, output: Tensor) -> None:
-        deviation, mean = torch.std_mean(neurons(layer, output).flatten(0, -2), 0)
-        twin = twins[layer]
-        old_deviation, old_mean = torch.std_mean(neurons(twin, before[twin]).flatten(0, -2), 0)
-        gain = (old_deviation / deviation).nan_to_num(1).clamp(0.1, 10)
-        layer.weight.movedim(0, -1).mul_(gain)
-        layer.bias.sub_(mean).mul_(gain).add_(old_mean)
-        neurons(layer, output).sub_(mean).mul_(gain).add_(old_mean)
-
-    twins = {
-        layer: twin
-        for layer, twin in zip(model.modules(), original.modules(), strict=True)
-        if isinstance(layer, nn.Conv2d | nn.Linear | nn.BatchNorm2d) and layer.bias is not None
-    }
-    with tapped([*twins.values()]) as before:
-        run(original, pixels)
-    with ExitStack() as hooks:
-        for layer in twins:
-            hooks.enter_context(layer.register_forward_hook(correct))
-        run(model, pixels)
+def per_image(inputs: Tensor) -> Tensor:
+    """A linear layer's inputs, with one row for each image. A transformer's tokens are averaged."""
+    return inputs.reshape(len(inputs), -1, inputs.shape[-1]).mean(1)

@@ -1,25 +1,32 @@
 """Train a new model from scratch on the marked model's answers.
 
 By default she is the thief of Lee et al.: half of the test set with its true labels, plus auxiliary images that the
-marked model labels. Give images of the task itself as auxiliary data to steal with in-domain queries.
+marked model labels. Give images of the task itself as auxiliary data to steal with in-domain queries. Options give
+distillation, Knockoff Nets, smooth retraining and transfer learning.
 """
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Literal, Self
 
-from pydantic import Field
-from torch import nn
+import torch
+import torch.nn.functional as F
+from pydantic import Field, model_validator
+from torch import Tensor, nn
 
 from netmark.archs.building import create, recipe_for
+from netmark.archs.guards import bare
 from netmark.attacks._base import Attack, Loot, Thief
-from netmark.attacks._data import answered, joined
+from netmark.attacks._data import asked, joined
+from netmark.attacks._transfer import pretrained, transplanted
 from netmark.data import Images
-from netmark.model import device_of, reinitialised
+from netmark.model import device_of, reinitialised, run
 from netmark.training import fit
+from netmark.training.augment import augmented
 
 
 class Steal(Attack):
     name = "steal"
+    kind = "extraction"
 
     answers: Literal["labels", "scores"] = Field("labels", description="What the marked model tells her.")
     queries: int | None = Field(None, ge=1, description="Her query budget. By default, every auxiliary image.")
@@ -28,23 +35,56 @@ class Steal(Attack):
         None, gt=0, description="By default her architecture's recipe, but up to 20 on few images."
     )
     own: bool = Field(True, description="Add her share of the test set. Without it she has only the answers.")
+    relabel: bool = Field(False, description="Her own images take the model's answers too, in place of their labels.")
+    temperature: float = Field(1, ge=0.01, le=100, description="Softens the scores, as in distillation.")
+    views: int = Field(1, ge=1, le=64, description="Average the answers to this many shifted copies of each image.")
+    pretrain: int = Field(0, ge=0, le=10**6, description="Steps of learning to tell flips of auxiliary images, first.")
+    start: str | None = Field(None, description="A model file of another task, to start from with a fresh head.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.temperature != 1 and self.answers != "scores":
+            raise ValueError("temperature needs answers=scores")
+        if self.start and (self.arch or self.pretrain):
+            raise ValueError("start brings its own architecture and weights, so leave out arch and pretrain")
+        return self
 
     def images(self, thief: Thief) -> Images:
-        asked = answered(thief, scores=self.answers == "scores", queries=self.queries)
-        return joined(thief.own, asked) if self.own else asked
+        answered = self._answered(thief, asked(thief, self.queries))
+        if not self.own:
+            return answered
+        return joined(self._answered(thief, thief.own.pixels) if self.relabel else thief.own, answered)
+
+    def _answered(self, thief: Thief, pixels: Tensor) -> Images:
+        def view(batch: Tensor, shift: int) -> Tensor:
+            logits = thief.model(augmented(batch, shift, flip=bool(shift) and thief.mirrors))
+            if self.answers == "scores":
+                return (logits / self.temperature).softmax(1)
+            return F.one_hot(logits.argmax(1), logits.shape[1]).float()
+
+        shifts = [0] + [max(1, min(pixels.shape[2:]) // 16)] * (self.views - 1)
+        shares = run(thief.model, pixels, lambda batch: torch.stack([view(batch, shift) for shift in shifts]).mean(0))
+        return Images(pixels, shares.argmax(1) if self.answers == "labels" and self.views == 1 else shares)
+
+    def _student(self, thief: Thief) -> nn.Module:
+        if self.start:
+            return transplanted(self.start, thief).to(device_of(thief.model))
+        model = create(self.arch, thief.data) if self.arch else reinitialised(bare(thief.model))
+        model = model.to(device_of(thief.model))
+        return pretrained(model, thief, self.pretrain) if self.pretrain else model
 
     def stolen(self, thief: Thief) -> nn.Module:
         """The extracted model. Attacks that start from it share it, so copy it before changing it."""
 
         def extract() -> nn.Module:
-            model = create(self.arch, thief.data) if self.arch else reinitialised(thief.model)
-            images = self.images(thief)
+            model, images = self._student(thief), self.images(thief)
             recipe = recipe_for(model, thief.data).but(smoothing=0)
             at_least = min(200_000 // recipe.batch, 20 * recipe.steps_per_epoch(len(images)))
             recipe = recipe.but(epochs=self.epochs, min_steps=0) if self.epochs else recipe.but(min_steps=at_least)
-            return fit(model.to(device_of(thief.model)), images, recipe, title="Stealing")
+            return fit(model, images, recipe, title="Stealing")
 
-        return thief.once((self.name, self.model_dump_json()), extract)
+        return thief.once((self.name, self.model_dump_json(exclude_defaults=True)), extract)
 
     def run(self, thief: Thief) -> Iterator[Loot]:
-        yield Loot(self.stolen(thief), details={"queries": min(self.queries or len(thief.aux), len(thief.aux))})
+        images = min(self.queries or len(thief.aux), len(thief.aux)) + (self.own and self.relabel) * len(thief.own)
+        yield Loot(self.stolen(thief), details={"queries": images * self.views})

@@ -6,7 +6,6 @@ from netmark import registry
 from netmark.archs.catalogue import ARCHS
 from netmark.errors import unknown
 from netmark.io.catalogue import DATASETS
-from netmark.options import Options
 
 KINDS = "schemes", "attacks", "archs", "datasets"
 
@@ -24,12 +23,13 @@ def list(kind: str, name: str | None = None) -> builtins.list[dict[str, str]]:
     methods: registry.Kind = "schemes" if wanted == "schemes" else "attacks"
     if name is None:
         return [{"name": item, "summary": summary} for item, summary in registry.summaries(methods).items()]
-    method: type[Options] = registry.find(methods, name)
+    links = [registry.find(methods, link) for link in (name.split("+") if methods == "attacks" else [name])]
     return [
         {
-            "name": option,
+            "name": f"{link.name}.{option}" if len(links) > 1 else option,
             "default": "" if field.default is None else str(field.default),
             "summary": field.description or "",
         }
-        for option, field in method.model_fields.items()
+        for link in links
+        for option, field in link.model_fields.items()
     ]

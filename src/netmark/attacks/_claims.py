@@ -1,0 +1,20 @@
+"""Keys of the thief's own, honest or forged."""
+
+from torch import nn
+
+from netmark.attacks._base import Thief
+from netmark.data import Images
+from netmark.key import Key
+from netmark.schemes import Job, Scheme
+from netmark.schemes._verdicts import blank_key
+from netmark.training import Recipe
+
+
+def own_key(thief: Thief, scheme: Scheme, name: str = "secret") -> Key:
+    return blank_key(scheme, thief.model, thief.data, (thief.stream / name).seed, trained=True)
+
+
+def marked(thief: Thief, model: nn.Module, scheme: Scheme, images: Images, recipe: Recipe, name: str = "secret") -> Key:
+    """Put a mark of her own into `model`."""
+    job = Job(model, thief.data, images, recipe.but(min_steps=scheme.steps), scheme.budget)
+    return scheme.embed(job, own_key(thief, scheme, name))
