@@ -123,7 +123,7 @@ def test_a_scheme_without_recall_is_charted_in_bits():
     shown = Page(audit(pruning(None), attack(marked=score(recall=None)), recall=None))
     assert "recall" not in shown.text.lower() and "Lee et al." not in shown.text
     assert "Evidence, bits" in shown.text
-    assert shown.tags.count("svg") == shown.tags.count("details") == 1
+    assert shown.tags.count("svg") == shown.text.count("The numbers") == 1
 
 
 def test_the_page_is_self_contained_and_shows_triggers_only_on_request():
@@ -176,6 +176,37 @@ def test_the_csv_has_one_row_for_each_stage_and_model():
         ("steal", "", "True", "0.0", ""),
     ]
     assert [row["log10_p"] for row in table[:2]] == ["-40.0", "-0.3"]
+
+
+def of_kind(record, kind):
+    return record.model_copy(update={"options": {"kind": kind}})
+
+
+def test_attacks_are_grouped_by_kind_with_a_tally():
+    won, lost = attack("thief wins", score(-1)), attack("thief loses")
+    record = audit(of_kind(won, "extraction"), of_kind(skipped(), "input"), of_kind(lost, "extraction"), pruning())
+    text = Page(record).text
+    order = [
+        "on the queries none could run",
+        "evade",
+        "answers 1 of 2 removed the mark",
+        "thief loses",
+        "Other attacks",
+    ]
+    assert [text.index(part, text.index("Each row")) for part in order] == sorted(
+        text.index(part, text.index("Each row")) for part in order
+    )
+    assert {row["label"]: row["kind"] for row in rows(record)}["thief wins"] == "extraction"
+
+
+@pytest.mark.parametrize(("outcome", "shown"), [("accepted", "forgery fooled"), ("rejected", "forgery not fooled")])
+def test_a_false_claim_stands_apart_and_is_not_survived(outcome, shown):
+    details = {"false_claim": outcome, "accuser_recall": 0.9, "secrets_tried": 1200}
+    record = audit(attack(), attack("forgery", details=details).model_copy(update={"attack": "false-claim"}))
+    text = Page(record).text
+    assert "Survived 1 of 1" in text and "out of 1 tried" in text
+    assert shown in text and "90% fooled 1,200" in text
+    assert rows(record)[-1]["status"] == "untouched"
 
 
 def filled_with(text):

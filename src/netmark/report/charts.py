@@ -73,7 +73,13 @@ def _panel(axes: Axes, record: AttackRecord, title: str, limit: float, measure: 
         values = [measure(score) if (score := getattr(point, model)) else math.nan for point in points]
         axes.plot([point.at or 0 for point in points], values, line, color=COLOURS[model])
     axes.set_title(title, loc="left")
-    axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
+    if record.axis == "learning rate":
+        axes.set_xscale("log")
+        axes.minorticks_off()
+    if len(points) <= 5:
+        axes.set_xticks([point.at or 0 for point in points])
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], integer=True))
     axes.xaxis.set_major_formatter(lambda at, _: words.stage(round(at, 12) + 0.0, record.axis))
     axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 5, 10], integer=True))
 

@@ -6,10 +6,11 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from netmark import records, stats
 from netmark.records import Audit
-from netmark.report import charts, words
+from netmark.report import charts, groups, words
 
 
-def render(audit: Audit) -> str:
+def render(whole: Audit) -> str:
+    audit = groups.removals(whole)
     environment = Environment(
         loader=PackageLoader("netmark.report"),
         autoescape=True,
@@ -17,11 +18,12 @@ def render(audit: Audit) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.globals.update(words=words, charts=charts, records=records, stats=stats, math=math)
+    environment.globals.update(words=words, charts=charts, groups=groups, records=records, stats=stats, math=math)
     results = [record.result for record in audit.attacks if record.result]
     verdicts = [audit.marked.verdict, *(result.marked.verdict for result in results)]
     return environment.get_template("page.html").render(
         audit=audit,
+        accusations=[record for record in whole.attacks if groups.accuses(record)],
         tone=_tone(audit),
         margin=_margin(audit.marked.accuracy, audit.held_out),
         curves=[record for record in audit.attacks if charts.stages(record)],

@@ -6,10 +6,11 @@ import json
 from collections.abc import Iterator
 
 from netmark.records import Audit, Details, Point
+from netmark.report import groups
 
 COLUMNS = (
     *("label", "attack", "status", "wins_by_recall", "axis", "at", "reported", "model", "accuracy", "cost"),
-    *("outcome", "log10_p", "bits", "alpha", "basis", "recall", "queries", "message", "details", "options"),
+    *("outcome", "log10_p", "bits", "alpha", "basis", "recall", "queries", "message", "details", "options", "kind"),
 )
 
 
@@ -27,6 +28,9 @@ def _rows(audit: Audit) -> Iterator[dict[str, object]]:
     for record in audit.attacks:
         attack = record.model_dump(include={"label", "attack", "status", "axis"})
         attack |= {"wins_by_recall": record.wins_by_recall, "options": _json(record.options)}
+        attack |= {"kind": groups.kind(record)}
+        if groups.accuses(record) and record.result:
+            attack |= {"status": "untouched", "wins_by_recall": None}
         if record.result is None:
             yield attack | {"model": "marked", "reported": True, "message": record.not_applicable}
             continue

@@ -7,7 +7,7 @@ from pydantic import JsonValue
 
 from netmark import stats
 
-SHARE_AXES = ("pruning rate", "false-alarm rate", "noise")
+SHARE_AXES = ("pruning rate", "false-alarm rate", "noise", "share of queries modified")
 PAPER_EVASION = 0.85
 
 NAMES = {
