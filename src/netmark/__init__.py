@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from netmark.jobs.auditing import audit as audit
     from netmark.jobs.demo import demo as demo
     from netmark.jobs.listing import list as list
+    from netmark.jobs.recommending import recommend as recommend
     from netmark.key import Key as Key
     from netmark.owner.attacking import attack as attack
     from netmark.owner.embedding import embed as embed
@@ -42,6 +43,7 @@ _HOMES = {
     "load": "io.models",
     "load_data": "io.datasets",
     "recheck": "owner.evidence.rechecking",
+    "recommend": "jobs.recommending",
     "save": "io.models",
     "train": "owner.training",
     "verify": "owner.verifying",

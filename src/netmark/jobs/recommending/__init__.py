@@ -1,0 +1,135 @@
+"""Racing the schemes on the owner's own model, to say which she should use."""
+
+import random
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from netmark import files, progress
+from netmark.errors import NetmarkError
+from netmark.io import models
+from netmark.io.datasets import DataLike
+from netmark.io.pairing import load_pair, require_trained
+from netmark.jobs.auditing import _name, _text
+from netmark.jobs.recommending import command, lineup, running
+from netmark.jobs.recommending.race import Race
+from netmark.jobs.recommending.ranking import BadCase, Points
+from netmark.jobs.recommending.trials import Bench
+from netmark.jobs.recommending.wishes import Wishes, seconds
+from netmark.model import accuracy
+from netmark.owner.arena import Arena
+from netmark.report import recommendation, words
+from netmark.report.advice import Recommendation, counted
+
+__all__ = ["recommend"]
+
+_FOR_THE_REPORT = 0.5  # seconds
+
+
+def recommend(
+    model: models.ModelLike,
+    data: DataLike,
+    aux: DataLike | None = None,
+    *,
+    arch: models.ArchLike | None = None,
+    budget: str | float = "10m",
+    out: files.PathLike | None = None,
+    fear: str = "both",
+    spend: float = 1.0,
+    recipients: Sequence[str] = (),
+    rank: str = "bad-case",
+    weights: Mapping[str, float | str] | None = None,
+    schemes: Sequence[str] = (),
+    workers: int | None = None,
+    seed: int = 0,
+    started: float | None = None,
+) -> Recommendation:
+    """Mark copies of an unmarked `model` under each scheme, attack them, and name the best within a time `budget`.
+
+    `budget` is seconds or text such as "10m", counted from the call or from the `time.monotonic()` in `started`.
+    `fear` is "leak", "extraction" or "both". `spend` is the points of accuracy that marking may cost. With
+    `recipients`, a mark survives only if it still names the copy. `rank` is "bad-case", or "points" with `weights`
+    for fidelity, pruning, fine-tuning and extraction. `schemes` limits the field. With `out`, the report goes there.
+    """
+    start, allowed = time.monotonic() if started is None else started, seconds(budget)
+    wishes = Wishes.checked(fear, spend, recipients, rank, weights or {})
+    if workers is not None and not 1 <= workers <= running.MOST_WORKERS:
+        raise NetmarkError(f"Give from 1 to {running.MOST_WORKERS} workers, not {workers}.")
+    for name in recommendation.FILES if out is not None else ():
+        files.check_target(Path(out or "", name))
+        files.check_apart(Path(out or "", name), model=model, data=data, aux=aux)
+    names = lineup.named([schemes] if isinstance(schemes, str) else schemes)
+    opening, reserve = lineup.attacks(wishes)
+
+    def left() -> float:
+        return start + allowed - _FOR_THE_REPORT - time.monotonic()
+
+    try:
+        with running.Deadline(left):
+            module, loaded = load_pair(models.as_model(model, arch), data)
+            require_trained(module, loaded)
+            lines = {line.label: line for line in opening + reserve}
+            bench = Bench(module, accuracy(module, loaded.test), Arena(loaded, aux, 0.5, seed), lines, wishes)
+    except running.OutOfTime:
+        raise _too_short(allowed, "to load the model and the data") from None
+    dropped = {name: reason for name in names if (reason := lineup.obstacle(name, loaded, wishes))}
+    entrants = [name for name in names if name not in dropped]
+    random.SystemRandom().shuffle(entrants)  # with any fixed order, the same schemes would always miss a short race
+
+    ranking = Points(wishes.weights) if wishes.weights else BadCase()
+    race = Race(
+        entrants, [*lines][: len(opening)], [*lines][len(opening) :], ranking, left, running.workers_for(workers)
+    )
+    progress.note(f"Racing {counted(len(entrants), 'scheme')} on {counted(race.workers, 'worker')}")
+    running.run(race, bench.perform)
+
+    standings = race.standings()
+    unranked = set(entrants) - {each.scheme for each in standings}
+    dropped |= {trial.scheme: trial.failure for trial in race.trials if trial.failure and trial.scheme in unranked}
+    if not standings:
+        raise _nothing(dropped) if unranked <= set(dropped) else _too_short(allowed, "to embed one mark and attack it")
+    best = standings[0].scheme
+    faced = {blow.attack for trial in race.trials if trial.scheme == best for blow in trial.blows}
+    result = Recommendation(
+        model=_name(model),
+        data=_text(loaded.name),
+        fear=wishes.fear,
+        spend=wishes.spend,
+        recipients=len(wishes.recipients),
+        rank=wishes.rank,
+        weights=wishes.weights,
+        thief=bench.arena.description,
+        command=command.embedding(model, data, arch, models.suffix(module), best, wishes),
+        standings=standings,
+        attacks=race.attacks[: standings[0].attacks],
+        harmless=race.harmless,
+        trials=race.trials,
+        dropped=dict(sorted(dropped.items())),
+        caveats=lineup.caveats(best) + _failures(race, best),
+        untried_schemes=sorted(unranked - set(dropped)),
+        untried_attacks=[label for label in lines if label not in faced and label not in race.harmless],
+        budget=allowed,
+        workers=race.workers,
+        seconds=time.monotonic() - start,
+    )
+    if out is not None:
+        recommendation.write(result, out)
+    return result
+
+
+def _failures(race: Race, scheme: str) -> list[str]:
+    own = [trial.failure for trial in race.trials if trial.scheme == scheme]
+    failed = [failure for failure in own if failure]
+    return [f"{len(failed)} of its {len(own)} keys failed, so `embed` may need a second run."] if failed else []
+
+
+def _too_short(allowed: float, task: str) -> NetmarkError:
+    return NetmarkError(
+        f"A budget of {words.duration(allowed)} is too short {task}, so nothing was measured. Give a larger --budget: "
+        "each scheme needs a few times as long as training the model took."
+    )
+
+
+def _nothing(dropped: Mapping[str, str]) -> NetmarkError:
+    reasons = "".join(f"\n  {name}: {reason}" for name, reason in sorted(dropped.items()))
+    return NetmarkError(f"No scheme can serve. Allow other schemes, or change --fear or --spend.{reasons}")

@@ -1,0 +1,101 @@
+"""One trial: mark the model with a fresh key, as `embed` would, and attack it."""
+
+import copy
+import time
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from torch import nn
+
+from netmark.attacks._suites import Line
+from netmark.errors import Diverged, NetmarkError, NotApplicable, first_line
+from netmark.jobs.recommending.lineup import category
+from netmark.jobs.recommending.race import Entry
+from netmark.jobs.recommending.wishes import Wishes
+from netmark.key import Key
+from netmark.model import accuracy
+from netmark.owner.arena import Arena, Target
+from netmark.owner.embedding import embed
+from netmark.owner.scoring import attack_of, baseline
+from netmark.owner.verifying import verify
+from netmark.records import AFFORDABLE_POINTS, Verdict
+from netmark.report.advice import LEVEL, Blow, Trial
+from netmark.schemes._verdicts import scheme_of
+from netmark.stats import reaches
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What all trials share."""
+
+    model: nn.Module
+    accuracy: float
+    arena: Arena
+    lines: Mapping[str, Line]
+    wishes: Wishes
+
+    def perform(self, entry: Entry) -> Iterator[Trial]:
+        trial = Trial(scheme=entry.scheme, number=entry.number, round=entry.round)
+        try:
+            yield from self._steps(trial, entry.attacks)
+        except Exception as error:  # one scheme that breaks on this model must not end the race
+            message = str(error) if isinstance(error, NetmarkError) else f"It failed: {first_line(error)}"
+            yield trial.model_copy(update={"failure": message, "hopeless": isinstance(error, NotApplicable)})
+
+    def _steps(self, trial: Trial, attacks: tuple[str, ...]) -> Iterator[Trial]:
+        start, arena = time.monotonic(), copy.copy(self.arena)
+        # Training and the thief vary from key to key, and alike for every scheme.
+        arena.seed, arena.marked = (1009 * arena.seed + trial.number) % 2**32, {}
+        marked, key = self._marked(trial.scheme, arena.seed)
+        target = Target(marked, arena)
+        before = baseline(target, key).verdict
+        target = arena.marked[key][1]
+        cost = 100 * (self.accuracy - accuracy(marked, arena.data.test))
+        seconds = time.monotonic() - start
+        trial = trial.model_copy(update={"cost": cost, "log10_p": before.log10_p, "seconds": seconds})
+        yield trial
+        for label in attacks:
+            start = time.monotonic()
+            blow = struck(self.lines[label], target, key).model_copy(update={"seconds": time.monotonic() - start})
+            trial = trial.model_copy(update={"blows": (*trial.blows, blow)})
+            yield trial
+
+    def _marked(self, scheme: str, seed: int) -> tuple[nn.Module, Key]:
+        """One recipient's copy stands for all, but the verdict pays for testing every name."""
+        marking = partial(embed, self.model, self.arena.data, scheme, budget=self.wishes.spend, seed=seed)
+        if not (names := self.wishes.recipients):
+            return marking()  # type: ignore[return-value]
+        copies, key = marking(recipients=names[:1])
+        return copies[names[0]], replace(key, recipients=names)
+
+
+def struck(line: Line, target: Target, key: Key) -> Blow:
+    """Unlike an audit, this judges every scheme at one level, and does not test a model that the attack has wrecked."""
+    blow = partial(Blow, attack=line.label, category=category(line))
+    stages = []
+    try:
+        for loot, _, cost in target.attacked(attack_of(line, scheme_of(key).known_as())):
+            if loot.offered and cost > AFFORDABLE_POINTS + 1e-9:
+                stages.append(blow(status="too-costly", cost=cost))
+            elif loot.offered:
+                verdict = verify(loot.model, target.evidence(key), LEVEL)
+                log10_p = _evidence(verdict, key)
+                status = "survived" if reaches(log10_p, LEVEL) else "removed"
+                stages.append(blow(status=status, cost=cost, log10_p=log10_p, recall=verdict.recall))
+    except (NotApplicable, Diverged) as reason:
+        return blow(status="not-applicable", message=str(reason))
+    return min(stages, key=lambda stage: (stage.status != "removed", stage.price, *_least_evidence(stage)))
+
+
+def _least_evidence(stage: Blow) -> tuple[bool, float, float]:
+    return stage.log10_p is None, -(stage.log10_p or 0), stage.cost or 0
+
+
+def _evidence(verdict: Verdict, key: Key) -> float:
+    """An owner who must trace has lost once the copy's recipient cannot be named."""
+    if not key.recipients:
+        return verdict.log10_p
+    traced = verdict.details.get("recipients_log10_p")
+    own = traced.get(key.recipients[0]) if isinstance(traced, dict) else None
+    return max(verdict.log10_p, own) if isinstance(own, float) else 0.0
