@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from netmark import files
 from netmark.data import Images, quantised
 from netmark.errors import NetmarkError, first_line
+from netmark.io.models.assembly import Origin, net_of, origin_of
 from netmark.key import Key
-from netmark.model import Spec, batch_size, spec_of
+from netmark.model import Classifier, Spec, batch_size, spec_of
 from netmark.streams import Stream
 
 
@@ -48,14 +49,14 @@ def recorded(key: Key, pixels: Tensor) -> Images:
     return images[images.labels >= 0]
 
 
-class Served(nn.Module):
+class Served(Classifier):
     """Serve this in place of the model. Give each client a `record` folder of her own, or the record stays in memory.
 
-    Its state dict is the plain model's, so a saved file has neither the secret nor the mark.
+    Whatever saves it finds only the plain model, so a file has neither the secret nor the mark.
     """
 
     def __init__(self, model: nn.Module, key: Key, record: files.PathLike | None = None) -> None:
-        super().__init__()
+        nn.Module.__init__(self)  # the model inside does its own preprocessing
         if key.scheme != "dawn":
             raise NetmarkError(f"Only a dawn key marks a model's answers, and this is a {key.scheme} key.")
         self.model, self.key, self.training = weights_of(model), key, model.training
@@ -65,8 +66,16 @@ class Served(nn.Module):
             files.check_target(self.folder / "trial", secret=True)
 
     @property
-    def spec(self) -> Spec | None:
+    def spec(self) -> Spec | None:  # type: ignore[override]
         return spec_of(self.model)
+
+    @property
+    def net(self) -> nn.Module:  # type: ignore[override]
+        return net_of(self.model)
+
+    @property
+    def netmark_origin(self) -> Origin | None:
+        return origin_of(self.model)
 
     def forward(self, pixels: Tensor) -> Tensor:
         logits, images = self.model(pixels), quantised(pixels).cpu()

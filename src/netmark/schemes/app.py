@@ -29,11 +29,11 @@ _CLEAN = 64  # images whose batch statistics the triggers share
 
 class App(PatternScheme):
     name = "app"
-    family = "content"
+    family = "one-class"
     steps = 400
     effort = 1.0
 
-    pattern: Literal["content", "noise", "unrelated"] = Field("content", description="Whose triggers to use.")
+    pattern: Literal["content", "noise", "unrelated"] = Field("unrelated", description="Whose triggers to use.")
     epsilon: float = Field(0.02, ge=0, le=1, description="The perturbation, as a share of each tensor's norm.")
     weight: float = Field(0.1, gt=0, description="The weight of the triggers' loss. The paper's is 0.01.")
 

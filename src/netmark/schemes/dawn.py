@@ -6,6 +6,7 @@ label, so a trivial change to a query does not change its answer.
 """
 
 import math
+from dataclasses import replace
 
 import torch
 from pydantic import Field
@@ -93,4 +94,5 @@ class Dawn(Scheme):
             raise Inconclusive(
                 f"The record holds {len(self.probes(key))} altered answers, too few to reach the level {alpha:g}."
             )
-        return counted(self._hits(suspect, key), 1 / len(key.classes))
+        finding = counted(self._hits(suspect, key), 1 / len(key.classes))
+        return replace(finding, details=finding.details | {"assumes": "that the record is whole, and not a selection"})

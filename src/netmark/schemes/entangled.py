@@ -5,6 +5,7 @@ layers, so that a thief who copies the class copies the triggers with it. Tuned 
 training only: verification uses them as drawn, because decoys cannot be tuned the same way.
 """
 
+import math
 from typing import Literal
 
 import torch
@@ -17,6 +18,7 @@ from netmark.key import Key
 from netmark.model import device_of, evaluating, layers_in_order, tapped
 from netmark.schemes._adversarial import ascended
 from netmark.schemes._base import Job
+from netmark.schemes._decoys import MOST_VALUES
 from netmark.schemes._triggers import Carrying, picked
 from netmark.schemes.unrelated import Unrelated
 from netmark.training import Objective
@@ -34,7 +36,7 @@ class Entangled(Unrelated):
 
     def objective(self, job: Job, key: Key) -> Objective:
         triggers = self.triggers(key)
-        targets = job.images[job.images.labels == triggers.labels[0]]
+        targets = job.images[job.images.labels == triggers.labels[0]].sample(MOST_VALUES // math.prod(key.shape))
         layers = layers_in_order(job.model, triggers.pixels)[-3:]
         objective = Entangling(triggers, targets, self.look_alikes(key), [*layers], self.kappa)
         objective.triggers = triggers + objective.tuned(job.model)

@@ -102,7 +102,7 @@ class Mea(TriggerScheme):
         )
 
 
-def _sources(images: Images, pairs: Tensor, stream: Stream) -> tuple[Tensor, ...]:
+def _sources(images: Images, pairs: Tensor, stream: Stream) -> tuple[Tensor, Tensor]:
     """A random image of each class in `pairs`: all the first ones, and all the second ones."""
     labels, order = images.labels.sort(stable=True)
     start, stop = torch.searchsorted(labels, pairs), torch.searchsorted(labels, pairs, right=True)

@@ -57,7 +57,7 @@ class NullEmbedding(DecoyScheme):
         return Draw(torch.where(inverse, target, classes), render)
 
     def objective(self, job: Job, key: Key) -> Objective:
-        layers = layers_in_order(job.model, job.images.pixels)
+        layers = layers_in_order(job.model, job.images[:2].pixels)
         neck = next((layer for layer in layers[1:] if isinstance(layer, nn.Linear)), layers[-1])
         return Nulling(*self.block(key, self.stream_of(key, 0)), self.strength, neck)
 

@@ -36,7 +36,7 @@ class Passport(Abstract):
     layers: int = Field(2, ge=1, description="How many of the last convolutions get passports.")
 
     def claim(self, job: Job, key: Key) -> Key:
-        convs = self.convolutions(job.model, job.images.pixels)
+        convs = self.convolutions(job.model, job.images[:2].pixels)
         if not convs:
             raise NotApplicable("passport needs a model with convolutions. Choose another scheme.")
         passports = {

@@ -11,14 +11,16 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from netmark.archs.unet import Discriminator
 from netmark.errors import NotApplicable
 from netmark.key import Key
+from netmark.model import device_of
 from netmark.schemes._base import Job
 from netmark.schemes._bits import BitScheme, Layer, Reader, Regularised, mismatch
 from netmark.training import fit
 
 _READ_FOR_EACH_BIT = 8  # weights
+_AGILITY = 30  # the detector must learn faster than the weights move
+_MARGIN = 2.0  # about the size of an unmarked layer's readings
 
 
 class Riga(BitScheme):
@@ -26,7 +28,8 @@ class Riga(BitScheme):
     needs_trained = True
 
     bits: int = Field(128, ge=20, le=512, description="The length of the string. It takes 20 to reach 1e-6.")
-    hiding: float = Field(0.03, ge=0, description="The weight of the detector's loss.")
+    weight: float = Field(0.02, gt=0, description="The weight of the bits' loss.")
+    hiding: float = Field(1.0, ge=0, description="The weight of the detector's loss, against that of the bits'.")
     joint_steps: int = Field(40, ge=1, description="Steps in which the extractor trains with the model.")
 
     def usual_layer(self, layers: list[Layer]) -> Layer:
@@ -67,18 +70,25 @@ class Riga(BitScheme):
         extractor = [key.claim[name].to(layer.weight.device) for name in ("hidden", "output")]
         return lambda: _extracted(extractor, carriers())
 
+    def penalty(self, model: nn.Module, key: Key) -> Reader:
+        """It stops at a margin. Cross-entropy would go on pushing the weights, until they stood out."""
+        read, bits = self.reader(model, key), key.extras["bits"].to(device_of(model))
+        return lambda: self.weight * (_MARGIN - read() * bits).relu().mean()
+
     def embed_again(self, job: Job, key: Key) -> None:
         layer = self.found(job.model, key)
         bits, carriers, unmarked = self.penalty(job.model, key), self.carriers(layer, key), _standard(layer).detach()
         count = _READ_FOR_EACH_BIT * self.bits
-        detector = Detector(count).to(unmarked.device)
+        detector = nn.Parameter(torch.zeros(count, device=unmarked.device))
 
         def penalty() -> Tensor:
+            """The detector is a Wasserstein critic: linear in the sorted weights, with a penalty on its slope."""
             samples = unmarked[torch.randint(len(unmarked), (4, count), device=unmarked.device)]
-            fooling, judging = detector.losses(samples.sort().values, carriers().sort().values[None])
-            return bits() + self.hiding * fooling + judging
+            gap, slope = carriers().sort().values - samples.sort().values.mean(0), _AGILITY * detector
+            fooling, judging = slope.detach() * gap, slope.square() / 2 - slope * gap.detach()
+            return bits() + self.weight * self.hiding * fooling.mean() + judging.mean()
 
-        job.fit(Regularised(penalty, beside=list(detector.parameters())))
+        job.fit(Regularised(penalty, beside=[detector]))
 
 
 def _standard(layer: Layer) -> Tensor:
@@ -88,10 +98,3 @@ def _standard(layer: Layer) -> Tensor:
 
 def _extracted(extractor: Sequence[Tensor], weights: Tensor) -> Tensor:
     return 4 * F.linear(F.linear(weights, extractor[0]).tanh(), extractor[1])
-
-
-class Detector(Discriminator):
-    """Tells sorted weights of an unmarked layer (1) from those that carry bits (0)."""
-
-    def __init__(self, count: int) -> None:
-        nn.Sequential.__init__(self, nn.Linear(count, 32), nn.LeakyReLU(0.2), nn.Linear(32, 1))
