@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from netmark.owner.training import train as train
     from netmark.owner.verifying import verify as verify
     from netmark.records import Verdict as Verdict
+    from netmark.studies.running import study as study
     from netmark.suspects.remote.endpoint import Endpoint as Endpoint
 
 _HOMES = {
@@ -45,6 +46,7 @@ _HOMES = {
     "recheck": "owner.evidence.rechecking",
     "recommend": "jobs.recommending",
     "save": "io.models",
+    "study": "studies.running",
     "train": "owner.training",
     "verify": "owner.verifying",
 }

@@ -1,7 +1,7 @@
 """Validated, frozen options. Their fields give the `--set` names and the reference that `netmark list` prints."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
@@ -12,6 +12,9 @@ class Options(BaseModel):
     """Base of schemes, attacks and recipes."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    version: ClassVar[int] = 1
+    """Raise it when the same options come to give other results. Studies then run the method's steps again."""
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

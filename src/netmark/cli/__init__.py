@@ -3,7 +3,7 @@
 import atexit
 import gc
 
-from netmark.cli import auditing, exporting, listing, marking, proving, recommending  # noqa: F401  # each adds its commands
+from netmark.cli import auditing, exporting, listing, marking, proving, recommending, studying  # noqa: F401  # each adds its commands
 from netmark.cli.app import app
 
 __all__ = ["app", "main"]

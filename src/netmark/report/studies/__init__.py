@@ -1,0 +1,1 @@
+"""A study's report, drawn from its record alone."""

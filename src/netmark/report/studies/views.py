@@ -1,0 +1,177 @@
+"""A study's results, arranged as the plots and tables of its report. Only seeds are ever averaged."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeVar
+
+from netmark.records import AttackRecord, Details, Score
+from netmark.report import charts
+from netmark.report.studies import measures
+from netmark.report.studies.estimates import Estimate, estimate
+from netmark.report.studies.records import Setup, Study, Trial
+
+K = TypeVar("K", bound=Hashable)
+Points = Callable[[Trial], Iterable[tuple[float | None, float | None]]]
+
+BUDGETS = (0.5, 1, 2, 3.5, 5, 10)
+
+
+class Scale(NamedTuple):
+    title: str
+    digits: int = 1
+    bounds: tuple[float | None, float | None] = (None, None)
+
+
+RECALL, ACCURACY = Scale("Recall, %", 1, (0, 100)), Scale("Accuracy, %", 2, (0, 100))
+COST, BITS = Scale("Accuracy lost to the mark, points", 2), Scale("Evidence, bits", 1, (0, None))
+
+
+@dataclass
+class Plot:
+    title: str
+    axis: str
+    scale: Scale
+    lines: dict[str, dict[float, Estimate]]
+
+    @property
+    def places(self) -> list[float]:
+        return sorted({place for line in self.lines.values() for place in line})
+
+
+class Views:
+    def __init__(self, study: Study) -> None:
+        self.study = study
+        self.trials = [trial for trial in study.trials if trial.marked]
+        types = _grouped(self.trials, lambda trial: trial.setup.label)
+        self.mixed = {label for label, trials in types.items() if len({t.setup.embedding for t in trials}) > 1}
+        self.styles = {name: number for number, name in enumerate(_grouped(self.trials, self.scheme))}
+        self.styles |= {name: number for number, name in enumerate(_grouped(self.trials, _arch))}
+        self.models = _grouped(self.trials, _model)
+        self.attacks = self.labels(self.trials)
+
+    def scheme(self, trial: Trial) -> str:
+        setup = trial.setup
+        return f"{setup.label} ({setup.embedding})" if setup.label in self.mixed else setup.label
+
+    def rows(self, trials: list[Trial]) -> dict[tuple[str, int | None], list[Trial]]:
+        """The seeds of each scheme and size."""
+        return _grouped(trials, lambda trial: (self.scheme(trial), trial.setup.size))
+
+    def labels(self, trials: list[Trial]) -> dict[str, AttackRecord]:
+        """The attacks that ran on any of these, each with one of its records."""
+        return {record.label: record for trial in trials for record in trial.removals}
+
+    def fidelity(self) -> dict[str, list[Plot]]:
+        return self._against_size(COST, lambda trial: trial.cost)
+
+    def robustness(self, label: str) -> dict[str, list[Plot]]:
+        return self._against_size(RECALL, lambda trial: measures.recall(measures.thesis_stage(trial.attack(label))))
+
+    def curves(self, label: str) -> list[Plot]:
+        """Evidence is drawn only for the schemes that have no recall."""
+
+        def along(measure: Callable[[Score], float | None]) -> Points:
+            def points(trial: Trial) -> Iterable[tuple[float | None, float | None]]:
+                if (record := trial.attack(label)) and trial.marked and (stages := charts.stages(record)):
+                    if axis in ("epoch", "pruning rate"):
+                        yield 0, measure(trial.marked)
+                    yield from ((point.at, measure(point.marked)) for point in stages)
+
+            return points
+
+        axis = self.attacks[label].axis or ""
+        drawn = {
+            RECALL: along(measures.recall),
+            BITS: along(lambda score: measures.bits(score) if score.verdict.recall is None else None),
+            ACCURACY: along(measures.accuracy),
+        }
+        return [
+            plot
+            for title, trials in self._panels().items()
+            for scale, points in drawn.items()
+            for plot in _plots({title: trials}, self.scheme, axis, scale, points)
+        ]
+
+    def evidence(self) -> list[Plot]:
+        def points(trial: Trial) -> Iterable[tuple[float, float | None]]:
+            return ((budget, measures.bits_left(trial, budget)) for budget in BUDGETS)
+
+        return _plots(self._panels(), self.scheme, "points that the thief will spend", BITS, points)
+
+    def remarks(self) -> list[tuple[Setup, str, str, str]]:
+        """Each with the attack that it is about, if any, its kind and its message."""
+        found = [(t.setup, each.label, "Failed", each.message) for t in self.study.trials for each in t.failures]
+        for trial in self.study.trials:
+            said = [("", "Not applicable", trial.refused), ("", "Unfit to ship", trial.unfit)]
+            said += [(record.label, "Not applicable", record.not_applicable) for record in trial.attacks]
+            found += [(trial.setup, label, kind, message) for label, kind, message in said if message]
+        return found
+
+    def methods(self) -> list[tuple[str, str, Details]]:
+        """Each label with its method and options, less those that the grid varies."""
+        used = [
+            (f"{trial.setup.label} ({trial.setup.embedding})", trial.scheme, trial.options) for trial in self.trials
+        ]
+        used += [(record.label, record.attack, record.options) for trial in self.trials for record in trial.attacks]
+        plain = [
+            (label, method, {name: value for name, value in options.items() if name not in ("size", "kind", "scheme")})
+            for label, method, options in used
+        ]
+        return list({repr(each): each for each in plain}.values())
+
+    def _against_size(self, scale: Scale, measure: Callable[[Trial], float | None]) -> dict[str, list[Plot]]:
+        def points(trial: Trial) -> Iterable[tuple[float | None, float | None]]:
+            return [(trial.setup.size, measure(trial))]
+
+        schemes = _grouped(self.trials, lambda trial: f"{self.scheme(trial)} on {trial.setup.data}")
+        views = {
+            "By architecture": _plots(self.models, self.scheme, "triggers", scale, points),
+            "By scheme": _plots(schemes, _arch, "triggers", scale, points),
+        }
+        return {name: plots for name, plots in views.items() if plots}
+
+    def _panels(self) -> dict[str, list[Trial]]:
+        """One for each model and, if any scheme has several sizes, for each size. A scheme with none is in all."""
+        panels = {}
+        for model, trials in self.models.items():
+            schemes = _grouped(trials, self.scheme)
+            if all(len({trial.setup.size for trial in each}) == 1 for each in schemes.values()):
+                panels[model] = trials
+                continue
+            for size in sorted({trial.setup.size for trial in trials if trial.setup.size}):
+                panels[f"{model}, {size:,} triggers"] = [trial for trial in trials if trial.setup.size in (size, None)]
+        return panels
+
+
+def _plots(
+    panels: dict[str, list[Trial]], line_of: Callable[[Trial], str], axis: str, scale: Scale, points: Points
+) -> list[Plot]:
+    plots = []
+    for title, trials in panels.items():
+        values = defaultdict[str, dict[float, list[float]]](dict)
+        for trial in trials:
+            for place, value in points(trial):
+                if place is not None and value is not None:
+                    values[line_of(trial)].setdefault(place, []).append(value)
+        lines = {
+            name: {place: found for place in sorted(line) if (found := estimate(line[place]))}
+            for name, line in values.items()
+        }
+        plots += [Plot(title, axis, scale, lines)] if lines else []
+    return plots
+
+
+def _grouped(trials: Iterable[Trial], by: Callable[[Trial], K]) -> dict[K, list[Trial]]:
+    groups: dict[K, list[Trial]] = {}
+    for trial in trials:
+        groups.setdefault(by(trial), []).append(trial)
+    return groups
+
+
+def _arch(trial: Trial) -> str:
+    return trial.setup.arch
+
+
+def _model(trial: Trial) -> str:
+    return f"{trial.setup.arch} on {trial.setup.data}"

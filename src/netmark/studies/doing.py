@@ -1,0 +1,102 @@
+"""Doing one step, inside a worker. A result depends on the step alone, never on what the worker did before."""
+
+import copy
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from netmark import registry
+from netmark.archs.building import create
+from netmark.attacks._suites import Line
+from netmark.data import Data
+from netmark.errors import Diverged, NetmarkError, first_line
+from netmark.io import models
+from netmark.model import accuracy, best_device, unfrozen
+from netmark.owner.acceptance import accepted
+from netmark.owner.arena import Target
+from netmark.owner.embedding import further
+from netmark.owner.scoring import baseline, scored
+from netmark.schemes import Job, Scheme
+from netmark.schemes._served import weights_of
+from netmark.schemes._verdicts import blank_key
+from netmark.studies import warm
+from netmark.studies.folder import KEY, MODEL, Folder
+from netmark.studies.steps import Result, Step
+from netmark.training import Recipe, fit, seeded
+
+Made = tuple[Result, dict[str, Callable[[Path], None]]]
+
+
+def attempt(root: str, line: str) -> str:
+    """Do the step that `line` holds as JSON, and keep its result. Returns what went wrong, or nothing."""
+    # Sums round differently on another number of threads, so a step always has one.
+    torch.set_num_threads(1)
+    torch.backends.cudnn.deterministic = True
+    folder, step = Folder(Path(root)), Step.model_validate_json(line)
+    try:
+        data, start = warm.data(step.data), time.perf_counter()
+        with seeded(step.seed):
+            result, savers = _KINDS[step.kind](step, data, folder)
+        folder.keep(step.id, result.model_copy(update={"seconds": time.perf_counter() - start}), savers)
+    except Exception as error:  # whatever a method raises, the other cells go on
+        warm.forget()
+        message = str(error) if isinstance(error, NetmarkError) else f"{type(error).__name__}: {first_line(error)}"
+        return message.replace(root, "OUT").replace(step.data.where, step.data.name)
+    return ""
+
+
+def _train(step: Step, data: Data, folder: Folder) -> Made:
+    model = create(step.arch, data).to(best_device())
+    try:
+        fit(model, data.train, _recipe(step, data))
+    except Diverged as reason:
+        return Result(refused=str(reason)), {}
+    return Result(accuracy=accuracy(model, data.test)), {MODEL: lambda path: models.save(model, path)}
+
+
+def _embed(step: Step, data: Data, folder: Folder) -> Made:
+    """Unlike `netmark.embed`, this keeps a weak or costly mark, since how well a mark takes is one of the results."""
+    method: Scheme = registry.resolve("schemes", step.scheme, step.options)
+    unmarked = warm.model(folder, step.unmarked) if step.unmarked else None
+    model = create(step.arch, data).to(best_device()) if unmarked is None else copy.deepcopy(unmarked)
+    secret, unfit = folder.secret_for(step.id), None
+    try:
+        method.check(data)
+        plan = _recipe(step, data) if unmarked is None else further(method, model, data)
+        job = Job(
+            model, data, data.train, plan.but(min_steps=max(plan.min_steps, method.steps)), method.budget, unmarked
+        )
+        with unfrozen(model):
+            key = method.embed(job, blank_key(method, model, data, secret, trained=unmarked is not None))
+    except NetmarkError as reason:
+        return Result(refused=str(reason)), {}
+    try:
+        key = accepted(method, job, key)
+    except NetmarkError as reason:
+        unfit = str(reason).partition(" Nothing was saved.")[0]
+    result = Result(accuracy=key.notes.get("accuracy") or accuracy(job.model, data.test), unfit=unfit)
+    return result, {KEY: key.save, MODEL: lambda path: models.save(weights_of(job.model), path)}
+
+
+def _verify(step: Step, data: Data, folder: Folder) -> Made:
+    assert step.unmarked
+    target, key = warm.marked(folder, step)
+    marked = baseline(target, key)
+    control = baseline(Target(warm.model(folder, step.unmarked), target.arena), key)
+    return Result(marked=marked, control=control, thief=target.arena.description), {}
+
+
+def _attack(step: Step, data: Data, folder: Folder) -> Made:
+    target, key = warm.marked(folder, step)
+    control = warm.control(folder, step) if step.unmarked else None
+    return Result(attack=scored(Line("", step.attack, step.attack_options), key, target, control)), {}
+
+
+def _recipe(step: Step, data: Data) -> Recipe:
+    recipe = Recipe.parse(step.recipe)
+    return recipe.but(flip=recipe.flip and data.mirrors)
+
+
+_KINDS = {"train": _train, "embed": _embed, "verify": _verify, "attack": _attack}

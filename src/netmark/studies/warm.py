@@ -1,0 +1,104 @@
+"""What a worker keeps between steps: data, the model under attack, and the thief's work on it and on the control."""
+
+import copy
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+
+from torch import nn
+
+from netmark.attacks import Attack, Loot
+from netmark.data import Data
+from netmark.errors import NetmarkError
+from netmark.io import models
+from netmark.io.datasets import load_data
+from netmark.key import Key
+from netmark.owner.arena import Arena, Target
+from netmark.studies.folder import KEY, MODEL, Folder
+from netmark.studies.sources import data_digest, pixel_digest
+from netmark.studies.steps import Source, Step
+
+_KEPT_BYTES = 512 * 2**20
+
+
+class Control(Target):
+    """The unmarked model. An attack does the same to it whatever the key, so its stages are kept while they fit."""
+
+    def __init__(self, model: nn.Module, arena: Arena) -> None:
+        super().__init__(model, arena)
+        self.stages: dict[str, list[tuple[Loot, float, float]]] = {}
+        self.room = _KEPT_BYTES
+
+    def attacked(self, attack: Attack) -> Iterator[tuple[Loot, float, float]]:
+        if (name := attack.name + attack.model_dump_json()) in self.stages:
+            yield from ((_copied(loot), accuracy, cost) for loot, accuracy, cost in self.stages[name])
+            return
+        kept, size = [], 0
+        for loot, accuracy, cost in super().attacked(attack):
+            size += sum(tensor.nbytes for tensor in loot.model.state_dict().values())
+            if size <= self.room:
+                kept.append((_copied(loot), accuracy, cost))
+            yield loot, accuracy, cost
+        if size <= self.room:
+            self.stages[name], self.room = kept, self.room - size
+
+
+@lru_cache(1)
+def data(source: Source) -> Data:
+    loaded = load_data(source.where)
+    _check(source, data_digest(loaded))
+    return replace(loaded, name=source.name)
+
+
+def model(folder: Folder, step: str) -> nn.Module:
+    return models.as_model(folder.step(step) / MODEL)
+
+
+def marked(folder: Folder, step: Step) -> tuple[Target, Key]:
+    return _marked(folder, step.marked, (step.data, step.aux, step.share), step.seed)
+
+
+def control(folder: Folder, step: Step) -> Control:
+    return _control(folder, step.unmarked, (step.data, step.aux, step.share), step.seed)
+
+
+def forget() -> None:
+    """After a failure, which may have left the thief's work half done."""
+    _marked.cache_clear()
+    _control.cache_clear()
+
+
+Ground = tuple[Source, Source | None, float]
+
+
+@lru_cache(1)
+def _marked(folder: Folder, step: str, ground: Ground, seed: int) -> tuple[Target, Key]:
+    return Target(model(folder, step), _arena(ground, seed)), Key.load(folder.step(step) / KEY)
+
+
+@lru_cache(1)
+def _control(folder: Folder, step: str, ground: Ground, seed: int) -> Control:
+    return Control(model(folder, step), _arena(ground, seed))
+
+
+def _arena(ground: Ground, seed: int) -> Arena:
+    arena = copy.copy(_images(*ground))
+    arena.seed, arena.marked = seed, {}
+    return arena
+
+
+@lru_cache(1)
+def _images(source: Source, aux: Source | None, share: float) -> Arena:
+    arena = Arena(data(source), aux.where if aux else None, share, 0)
+    if aux:
+        _check(aux, pixel_digest(arena.aux))
+    return arena
+
+
+def _check(source: Source, digest: str) -> None:
+    if digest != source.digest:
+        raise NetmarkError(f"{source.name} changed during the study, or differs on this node. Run the study again.")
+
+
+def _copied(loot: Loot) -> Loot:
+    return replace(loot, model=copy.deepcopy(loot.model))
