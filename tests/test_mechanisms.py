@@ -6,12 +6,14 @@ from dataclasses import replace
 import pytest
 import torch
 from conftest import secret
+from embedded import of
 from PIL import Image
 
 import netmark
 from netmark import Key, NetmarkError, registry
 from netmark.archs.building import create
 from netmark.data import Images, floats
+from netmark.errors import Inconclusive
 from netmark.model import accuracy, features, predict, run
 from netmark.schemes import Job
 from netmark.schemes._verdicts import scheme_of
@@ -19,10 +21,6 @@ from netmark.schemes.entangled import snnl
 from netmark.schemes.exp_weighting import Weighted
 from netmark.suspects import as_suspect
 from netmark.training import Recipe, seeded
-
-
-def of(scheme):
-    return pytest.mark.xdist_group(scheme)
 
 
 @pytest.fixture
@@ -111,8 +109,8 @@ def test_null_embedding_keeps_its_extreme_values_and_says_when_a_suspect_cannot_
     assert len(key.extras["labels"][1::2].unique()) == 1
     suspect = as_suspect(model, key.classes)
     suspect.takes_floats = False
-    verdict = netmark.verify(suspect, key)
-    assert (verdict.outcome, "outside [0, 1]" in verdict.message) == ("inconclusive", True)
+    with pytest.raises(Inconclusive, match=r"outside \[0, 1\]"):
+        scheme_of(key).test(suspect, key, 0.001)
 
 
 @of("deepsigns")
