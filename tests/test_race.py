@@ -151,6 +151,11 @@ def test_a_trial_that_cannot_finish_is_not_started():
     assert world.now == 28
 
 
+def test_a_slow_scheme_does_not_cost_the_others_their_turn():
+    world = World(dict.fromkeys("abcde", 0.5), 170, workers=1, slow={"b": 100})
+    assert len(world.table) == 5
+
+
 def test_a_scheme_that_fails_gets_one_more_key():
     world = World({"broken": None, "a": 0.5, "b": 0.5}, 200)
     assert world.keys("broken") == 2

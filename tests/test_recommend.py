@@ -3,7 +3,7 @@ import json
 import multiprocessing
 import os
 import shlex
-import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -58,15 +58,18 @@ def test_a_real_race_ends_in_a_command_that_works(original, tmp_path, monkeypatc
     assert netmark.verify("marked.safetensors", "owner-2.key").scheme == result["scheme"]
 
 
-def test_survival_is_judged_at_one_level_and_wrecking_is_no_removal(marked, digits):
+def test_wrecking_is_no_removal_but_losing_the_recipient_is(marked, digits):
     model, key = marked("abstract")
     target = Target(model, Arena(digits, digits.test.pixels[:20], 0.5, 0))
     assert struck(Line("wreck", "prune", {"rate": 0.999}), target, key).status == "too-costly"
+    assert struck(Line("broken", "steal", {"arch": "absent"}), target, key).status == "not-applicable"
     mild = struck(Line("mild", "prune", {"rate": 0.1}), target, key)
     assert (mild.status, mild.price) == ("survived", 5)
+    untraceable = struck(Line("mild", "prune", {"rate": 0.1}), target, replace(key, recipients=("Ann",)))
+    assert untraceable.status == "removed"
 
 
-def test_tracing_needs_the_recipient_named(original, digits):
+def test_a_recipients_copy_is_made_and_traced(original, digits):
     lines = {"mild": Line("mild", "prune", {"rate": 0.1})}
     asked = Wishes.checked("leak", 5, ["Ann", "Bo"], "bad-case", {})
     bench = Bench(original, 1.0, Arena(digits, digits.test.pixels[:20], 0.5, 0), lines, asked)

@@ -111,6 +111,10 @@ class Recommendation(Record):
     @computed_field  # type: ignore[prop-decorator]
     @property
     def conclusion(self) -> str:
+        missed = len(self.untried_schemes)
+        return self._choice() + (f" There was no time for {counted(missed, 'other scheme')}." if missed else "")
+
+    def _choice(self) -> str:
         if self.tie:
             others = self._with("tied") or self._with("trailing")
             named = listed([self.scheme, *others]) if len(others) < 5 else f"{len(others) + 1} schemes"
@@ -140,15 +144,15 @@ class Recommendation(Record):
     @property
     def confidence(self) -> str:
         leader, *rest = self.standings
-        parts = [f"This rests on {counted(leader.keys, 'key')} under {counted(leader.attacks, 'attack')}."]
+        parts = [f"Its rank rests on {counted(leader.keys, 'key')} under {counted(leader.attacks, 'attack')}."]
         if tied := self._with("tied"):
             parts.append(f"The gap to {listed(tied)} is within the noise between keys.")
         if trailing := self._with("trailing"):
             parts.append(f"Dropped early, with too few keys to rule them out: {listed(trailing)}.")
         if beaten := [each.p or 0.0 for each in rest if each.status == "beaten"]:
             parts.append(
-                f"It clearly beat {counted(len(beaten), 'scheme')}: noise between keys would give even the closest "
-                f"of those gaps with a chance of {max(*beaten, 1e-4):.2%} or less."
+                f"It clearly beat {counted(len(beaten), 'scheme')}: noise between keys would give such a lead "
+                f"with a chance of {max(*beaten, 1e-4):.2%} or less."
             )
         if self.tie:
             parts.append("Another run may name another of those that are level. A larger budget may settle it.")
@@ -159,9 +163,10 @@ class Recommendation(Record):
     def omissions(self) -> str:
         parts = []
         if self.untried_schemes:
-            parts.append(f"There was no time for these schemes, which may be better: {listed(self.untried_schemes)}.")
+            parts.append(f"Not tried, and possibly better: {listed(self.untried_schemes)}.")
         if self.untried_attacks:
-            why = "There was no time for" if self.standings[1:] else "With no rival left, there was no need for"
+            rivals = self.standings[1:] or self.untried_schemes
+            why = "There was no time for" if rivals else "With no rival left, the race stopped short of"
             parts.append(f"{why} {counted(len(self.untried_attacks), 'more attack')}, which the report lists.")
         return " ".join(parts)
 

@@ -1,16 +1,11 @@
 """A recommendation's report, drawn from its record alone."""
 
-import csv
-import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from netmark import files, records
-from netmark.report import advice, words
+from netmark import files
+from netmark.report import advice, rendering
 from netmark.report.advice import Recommendation
-from netmark.report.sheet import _inert
 
 FILES = ("report.html", "results.csv")
 COLUMNS = (
@@ -20,27 +15,13 @@ COLUMNS = (
 
 
 def write(result: Recommendation, out: files.PathLike) -> None:
-    # A file name in the command may hold bytes that are not text.
-    for name, text in zip(FILES, (page(result), sheet(result)), strict=True):
-        files.write(Path(out, name), text.encode(errors="replace"))
+    page = rendering.html("recommendation.html", result=result, advice=advice)
+    for name, text in zip(FILES, (page, rendering.table(COLUMNS, _rows(result))), strict=True):
+        files.write(Path(out, name), text.encode(errors="replace"))  # a typed path may hold bytes that are not text
 
 
-def page(result: Recommendation) -> str:
-    environment = Environment(loader=PackageLoader("netmark.report"), autoescape=True, undefined=StrictUndefined)
-    template = environment.get_template("recommendation.html")
-    return template.render(result=result, words=words, advice=advice, records=records)
-
-
-def sheet(result: Recommendation) -> str:
-    """A row for each key's embedding and for each attack on it, and one for each thing that was not tried."""
-    text = io.StringIO()
-    writer = csv.DictWriter(text, COLUMNS)
-    writer.writeheader()
-    writer.writerows({name: _inert(cell) for name, cell in row.items()} for row in _rows(result))
-    return text.getvalue()
-
-
-def _rows(result: Recommendation) -> Iterator[dict[str, object]]:
+def _rows(result: Recommendation) -> Iterator[Mapping[str, object]]:
+    """A row for each key's embedding and for each attack on it, and one for each thing that was left out."""
     standings = {each.scheme: each.status for each in result.standings} | dict.fromkeys(result.dropped, "dropped")
     for trial in result.trials:
         standing = standings.get(trial.scheme, "untried")

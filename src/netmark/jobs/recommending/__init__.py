@@ -118,9 +118,12 @@ def recommend(
 
 
 def _failures(race: Race, scheme: str) -> list[str]:
-    own = [trial.failure for trial in race.trials if trial.scheme == scheme]
-    failed = [failure for failure in own if failure]
-    return [f"{len(failed)} of its {len(own)} keys failed, so `embed` may need a second run."] if failed else []
+    own = [trial for trial in race.trials if trial.scheme == scheme]
+    unrun = {blow.attack: blow.message for trial in own for blow in trial.blows if blow.status == "not-applicable"}
+    notes = [f"An attack ({attack}) could not run against it. {reason}" for attack, reason in unrun.items()]
+    if failed := sum(bool(trial.failure) for trial in own):
+        notes.append(f"{failed} of its {len(own)} keys failed, so `embed` may need a second run.")
+    return notes
 
 
 def _too_short(allowed: float, task: str) -> NetmarkError:

@@ -11,8 +11,8 @@ from netmark.jobs.recommending.wishes import Wishes
 def embedding(model: object, data: object, arch: object, suffix: str, scheme: str, wishes: Wishes) -> str:
     """For a POSIX shell in the current folder. Inputs that exist only in Python get a Python call."""
     names, spend = wishes.recipients, repr(wishes.spend).removesuffix(".0")
-    typed = str | os.PathLike
-    if not (isinstance(model, typed) and isinstance(data, typed) and isinstance(arch, typed | None)):
+    typed = (str, os.PathLike)
+    if not (isinstance(model, typed) and isinstance(data, typed) and (arch is None or isinstance(arch, typed))):
         more = ("" if arch is None else ", arch=arch") + (f", recipients={list(names)!r}" if names else "")
         return f"marked, key = netmark.embed(model, data, {scheme!r}, budget={spend}{more})"
     source = os.fspath(model)

@@ -15,6 +15,7 @@ MOST_KEYS = 12
 """Schemes that so many keys cannot tell apart are too close for the difference to matter."""
 _FINAL_KEYS = 3  # attacks are added only while there is time for each finalist to face them with this many keys
 _KEPT = 1 / 3
+_ROUND_SHARE = 0.1  # more schemes are kept if a round of them takes no more than this share of the time left
 
 
 class Entry(NamedTuple):
@@ -88,7 +89,7 @@ class Race:
         if len(table) < 2:
             return
         level = [each.scheme for each in table if each.status != "beaten"]
-        roomy = int(_KEPT * self._work() / self._seconds(level, self.attacks) / 2)
+        roomy = int(_ROUND_SHARE * self._work() / self._seconds(level, self.attacks))
         size = max(FINALISTS, self.workers, min(self.size, max(math.ceil(_KEPT * self.size), roomy)))
         # New attacks could change the answer, so the closest of the beaten face them too.
         field = [each.scheme for each in table][: max(FINALISTS, min(size, len(level)))]
@@ -136,13 +137,17 @@ class Race:
         return ()
 
     def _seconds(self, schemes: Sequence[str], attacks: Sequence[str]) -> float:
-        """The predicted time of a trial: from these schemes' own steps, or else from the others'."""
+        """The predicted time of a trial: from these schemes' own steps, or else from the others'.
+
+        A newcomer is taken to be as quick as the quickest, lest slow schemes before it cost it its turn.
+        """
         every: dict[str | None, list[float]] = {}
         own: dict[str | None, list[float]] = {}
         for trial in (trial for trial in self.trials if not trial.failure):
             for times in (every, own) if trial.scheme in schemes else (every,):
                 for step, seconds in [(None, trial.seconds), *((blow.attack, blow.seconds) for blow in trial.blows)]:
                     times.setdefault(step, []).append(seconds)
-        means = {step: fmean(seconds) for step, seconds in (every | own).items()}
-        dearest = max(means.values(), default=1e-6)
-        return sum(means.get(step, dearest) for step in (None, *attacks))
+        typical: Callable[[list[float]], float] = fmean if own else min
+        means = {step: typical(seconds) for step, seconds in (every | own).items()}
+        embedding = means.pop(None, 0.0)
+        return embedding + sum(means.get(attack, max(means.values(), default=0.0)) for attack in attacks)

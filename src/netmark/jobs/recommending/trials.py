@@ -9,7 +9,7 @@ from functools import partial
 from torch import nn
 
 from netmark.attacks._suites import Line
-from netmark.errors import Diverged, NetmarkError, NotApplicable, first_line
+from netmark.errors import NetmarkError, NotApplicable, first_line
 from netmark.jobs.recommending.lineup import category
 from netmark.jobs.recommending.race import Entry
 from netmark.jobs.recommending.wishes import Wishes
@@ -40,8 +40,7 @@ class Bench:
         try:
             yield from self._steps(trial, entry.attacks)
         except Exception as error:  # one scheme that breaks on this model must not end the race
-            message = str(error) if isinstance(error, NetmarkError) else f"It failed: {first_line(error)}"
-            yield trial.model_copy(update={"failure": message, "hopeless": isinstance(error, NotApplicable)})
+            yield trial.model_copy(update={"failure": _reason(error), "hopeless": isinstance(error, NotApplicable)})
 
     def _steps(self, trial: Trial, attacks: tuple[str, ...]) -> Iterator[Trial]:
         start, arena = time.monotonic(), copy.copy(self.arena)
@@ -83,9 +82,13 @@ def struck(line: Line, target: Target, key: Key) -> Blow:
                 log10_p = _evidence(verdict, key)
                 status = "survived" if reaches(log10_p, LEVEL) else "removed"
                 stages.append(blow(status=status, cost=cost, log10_p=log10_p, recall=verdict.recall))
-    except (NotApplicable, Diverged) as reason:
-        return blow(status="not-applicable", message=str(reason))
+    except Exception as error:  # an attack that cannot run, or breaks, is no fault of the scheme
+        return blow(status="not-applicable", message=_reason(error))
     return min(stages, key=lambda stage: (stage.status != "removed", stage.price, *_least_evidence(stage)))
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, NetmarkError) else f"It failed: {first_line(error)}."
 
 
 def _least_evidence(stage: Blow) -> tuple[bool, float, float]:
