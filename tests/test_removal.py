@@ -26,7 +26,7 @@ from netmark.owner.scoring import scored
 from netmark.schemes._adversarial import pushed
 from netmark.schemes._verdicts import scheme_of
 from netmark.suspects import as_suspect
-from netmark.training import seeded
+from netmark.training import Recipe, seeded
 
 
 def on(scheme, *values):
@@ -199,6 +199,12 @@ def test_a_searched_secret_buys_ten_bits_against_any_honest_model(target, origin
     for model in original, rival:
         assert netmark.verify(model, loot.claim).details["decoys_beaten"] == 999
         assert netmark.verify(model, loot.claim, 1e-6).outcome != "detected"
+
+
+@pytest.mark.xdist_group("dawn")
+def test_accusing_a_served_model_is_not_counted_as_removing_its_mark(marked, target, monkeypatch):
+    monkeypatch.setattr("netmark.attacks._transfer.recipe_for", lambda *_: Recipe().lasting(8))
+    assert not scored(Line("", "false-claim", {"rounds": 1}), marked("dawn")[1], target("dawn"), None).wins
 
 
 class Tokens(nn.Module):

@@ -24,9 +24,7 @@ class Suite(NamedTuple):
 
 
 def _swept(label: str, **options: float | bool) -> Line:
-    """A short fine-tuning at three rates."""
-    usual: Details = {"with_aux": False, "epochs": 4, "schedule": "ramp", "sweep": True}
-    return Line(f"fine-tune, {label}", "fine-tune", usual | options)
+    return Line(f"fine-tune, {label}", "fine-tune", _SWEPT | options)
 
 
 def _plain(*names: str) -> tuple[Line, ...]:
@@ -37,6 +35,8 @@ def _on_true_labels(label: str, optimiser: str, rate: float, **more: str | int) 
     return Line(f"fine-tune, {label}", "fine-tune", {"optimiser": optimiser, "rate": rate, "with_aux": False, **more})
 
 
+_SWEPT: Details = {"with_aux": False, "epochs": 4, "schedule": "ramp", "sweep": True}
+"""A short fine-tuning at three rates."""
 _PRUNE = Line("prune", "prune", {})
 _HARD = _on_true_labels("Adam 0.01", "adam", 0.01, schedule="ramp")
 
@@ -83,7 +83,7 @@ _BEYOND_THE_PAPERS = (
     Line(
         "steal, fine-tune, JPEG",
         "steal+fine-tune+distort",
-        {"steal.queries": 20_000, "fine-tune.epochs": 5, "with_aux": False, "schedule": "ramp", "distort.sweep": True},
+        {"steal": {"answers": "scores", "queries": 20_000}, "fine-tune": _SWEPT, "distort": {"sweep": True}},
     ),
     Line("false-claim, bent triggers", "false-claim", {}),
     Line("false-claim, searched secret", "false-claim", {"forgery": "search"}),

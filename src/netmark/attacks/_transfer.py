@@ -54,6 +54,8 @@ def transplanted(path: str, thief: Thief) -> nn.Module:
         raise NetmarkError(f"{path} takes images of another shape. Give a model trained on images like these.")
     model = create(spec.arch, thief.data)
     own = model.state_dict()
+    if own.keys() != donor.state_dict().keys():
+        raise NetmarkError(f"{path} is not a plain {spec.arch}. Give a model that `netmark train` could have made.")
     model.load_state_dict(own | {name: old for name, old in donor.state_dict().items() if old.shape == own[name].shape})
     head_of(model, thief).reset_parameters()
     return model

@@ -53,7 +53,8 @@ def scored(line: Line, key: Key, marked: Target, control: Target | None) -> Atta
             for loot, accuracy, cost in (control.attacked(attack) if control else ())
         }
         for loot, accuracy, cost in marked.attacked(attack):
-            score = Score(accuracy=accuracy, cost=cost, verdict=verify(loot.model, marked.evidence(key)))
+            evidence = key if loot.accused else marked.evidence(key)  # an accused model is still the owner's own
+            score = Score(accuracy=accuracy, cost=cost, verdict=verify(loot.model, evidence))
             details = marked.findings(loot)
             details |= _detection(loot.model, key, details)
             curve.append(Point(at=loot.at, marked=score, control=controls.get(loot.at), details=details))

@@ -77,6 +77,8 @@ def finding(item: tuple[str, JsonValue]) -> str:
             return f"The filter wrongly flags {percent(share)} of ordinary images."
         case "thief_recall", float(share) | int(share):
             return f"The thief's own triggers have a recall of {percent(share)}."
+        case "thief_recall", None:
+            return ""
         case "forged_claim" | "forged_claim_on_original" as name, str(claim) if claim in CLAIMS:
             model = "the thief's model" if name == "forged_claim" else "the owner's marked model"
             return f"On {model}, netmark {CLAIMS[claim]}."
