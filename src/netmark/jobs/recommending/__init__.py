@@ -122,7 +122,7 @@ def _failures(race: Race, scheme: str) -> list[str]:
     unrun = {blow.attack: blow.message for trial in own for blow in trial.blows if blow.status == "not-applicable"}
     notes = [f"An attack ({attack}) could not run against it. {reason}" for attack, reason in unrun.items()]
     if failed := sum(bool(trial.failure) for trial in own):
-        notes.append(f"{failed} of its {len(own)} keys failed, so `embed` may need a second run.")
+        notes.append(f"{failed} of its {len(own)} keys failed, so embedding may need a second try.")
     return notes
 
 

@@ -49,7 +49,7 @@ def caveats(name: str) -> list[str]:
         "It marks nothing unless you serve the model through its wrapper.": scheme.family == "served",
         f"Its test is calibrated, so a false accusation has a chance of up to {scheme.level:g}, however strong the "
         "mark is.": scheme.basis == "calibrated",
-        f"Survival here means p of {LEVEL:g} or less. `verify` asks for {scheme.level:g} unless you give --alpha, and "
+        f"Survival here means p of {LEVEL:g} or less. A verdict asks for {scheme.level:g} unless you give --alpha, and "
         "a weakened mark may reach only the first.": scheme.level < LEVEL,
     }
     return [note for note, applies in notes.items() if applies]
