@@ -104,7 +104,8 @@ def test_a_mistake_leaves_no_folder(tmp_path):
 def test_spelling_labels_and_defaults_do_not_change_a_step(tmp_path):
     plain = ids(tmp_path, BASE + 'schemes = "exp-weighting"\nsizes = 120\nattacks = "prune"')
     other = (
-        '\ufeffData = ["MNIST"]\r\nArchs = "LeNet1"\r\nsizes = ["0.2%", 0.002]\r\nembeddings = ["scratch", "pretrained"]\r\n'
+        '\ufeffData = ["MNIST"]\r\nArchs = "LeNet1"\r\nsizes = ["0.2%", 0.002]\r\n'
+        'embeddings = ["scratch", "pretrained"]\r\n'
         'schemes = { name = "Exp_Weighting", label = "mine", Temperature = 2 }\r\n'
         'attacks = { name = "prune", step = 0.1 }'
     )

@@ -25,6 +25,16 @@ from netmark.studies import board, doing, local
 pytestmark = pytest.mark.xdist_group("study")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="finds its processes in /proc")
 STEPS = 1 + 1 + 2 * 4  # three triggers are too few, so that model has no steps after its embedding
+OUTWARD = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # unless this is 0, Ray swaps 127.0.0.1 for the machine's outside address
+# `ray start` joins a cluster only with that at 1, so here it is told its address instead of looking for a route out.
+JOIN = f"""
+import os
+from ray._private import services
+from ray.scripts.scripts import main
+services.node_ip_address_from_perspective = lambda address=None: "127.0.0.1"
+os.environ["{OUTWARD}"] = "0"  # for the processes that it starts
+main()
+"""
 
 
 class Here:
@@ -216,8 +226,11 @@ def cluster():
     env = os.environ | {
         "HOME": home,
         "RAY_TMPDIR": home,
+        "RAY_AUTH_MODE": "token",
+        "RAY_AUTH_TOKEN": os.urandom(32).hex(),
         "RAY_USAGE_STATS_ENABLED": "0",
-        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # or Ray swaps 127.0.0.1 for the machine's outside address
+        "RAY_USAGE_STATS_REPORT_URL": "none",  # or the head reports that statistics are off
+        OUTWARD: "0",
         "RAY_enable_metrics_collection": "false",
         "RAY_memory_monitor_refresh_ms": "0",
         "SPT_NOENV": "1",  # or naming a worker's process wipes its environment from /proc
@@ -225,12 +238,14 @@ def cluster():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    start = [Path(sys.executable).with_name("ray"), "start", "--node-ip-address=127.0.0.1", "--num-cpus=1"]
-    start += ["--num-gpus=0", f"--object-store-memory={80 * 2**20}", "--min-worker-port=0", "--max-worker-port=0"]
-    start += ["--dashboard-agent-listen-port=0", "--disable-usage-stats"]
+    node = ["start", "--num-cpus=1", "--num-gpus=0", "--disable-usage-stats", "--dashboard-agent-listen-port=0"]
+    node += [f"--object-store-memory={80 * 2**20}", "--min-worker-port=0", "--max-worker-port=0"]
+    head = [Path(sys.executable).with_name("ray"), *node, "--head", "--include-dashboard=false"]
+    head += ["--node-ip-address=127.0.0.1", f"--port={port}"]
+    second = [sys.executable, "-c", JOIN, *node, "--node-ip-address=127.0.0.1", f"--address=127.0.0.1:{port}"]
     try:
-        for role in (["--head", f"--port={port}", "--include-dashboard=false"], [f"--address=127.0.0.1:{port}"]):
-            subprocess.run([*start, *role], env=env, check=True, stdout=subprocess.DEVNULL, timeout=300)
+        for command, mode in ((head, "0"), (second, "1")):
+            subprocess.run(command, env=env | {OUTWARD: mode}, check=True, stdout=subprocess.DEVNULL, timeout=300)
         yield f"127.0.0.1:{port}", env
     finally:
         while ours := processes(f"RAY_TMPDIR={home}"):

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from netmark.report import charts, rendering, words
-from netmark.report.studies.views import BITS, RECALL, Plot
+from netmark.report.studies.views import BITS, COST, RECALL, Plot
 
 _COLOURS = ("#1f5fa8", "#e08a00", "#1b8a5a", "#c4372f", "#8456b8", "#7a5230", "#d668a8", "#27a9c4", "#55606e")
 _MARKERS = {"o": "●", "s": "■", "^": "▲", "D": "◆", "v": "▼"}
@@ -50,6 +50,9 @@ def draw(plot: Plot, styles: Mapping[str, int]) -> Markup:
             axes.set_yscale("symlog", linthresh=10, linscale=0.7)
             axes.set_ylim(-1, 1.6 * max(10, axes.dataLim.ymax))
         else:
+            least, most = axes.get_ylim()
+            if plot.scale == COST:  # a few test images either way must not look like a trend
+                axes.set_ylim(min(least, -0.25), max(most, 0.5))
             axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
         axes.yaxis.set_major_formatter("{x:g}")
         axes.minorticks_off()

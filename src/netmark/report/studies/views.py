@@ -158,7 +158,8 @@ def _plots(
             name: {place: found for place in sorted(line) if (found := estimate(line[place]))}
             for name, line in values.items()
         }
-        plots += [Plot(title, axis, scale, lines)] if lines else []
+        if sum(map(len, lines.values())) > 1:  # a lone point compares nothing, and the tables have it
+            plots.append(Plot(title, axis, scale, lines))
     return plots
 
 

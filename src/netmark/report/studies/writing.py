@@ -54,7 +54,7 @@ def _model(trial: Trial) -> dict[str, object]:
 
 def _rows(trial: Trial) -> Iterator[dict[str, object]]:
     unmeasured = {"label": "baseline", "model": "marked", "reported": True}
-    if trial.marked:
+    if trial.marked and trial.control:
         yield from sheet._rows(Audit.model_construct(marked=trial.marked, control=trial.control, attacks=trial.attacks))  # type: ignore[call-arg]
     if trial.refused:
         yield unmeasured | {"status": "not-applicable", "message": trial.refused}
