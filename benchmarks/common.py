@@ -11,6 +11,7 @@ import netmark
 from netmark import files
 from netmark.data import Data
 from netmark.key import Key
+from netmark.model import best_device
 
 
 def cached(path: Path, compute: Callable[[], Any]) -> Any:
@@ -23,14 +24,14 @@ def cached(path: Path, compute: Callable[[], Any]) -> Any:
 def trained(path: Path, arch: str, data: Data, **settings: Any) -> nn.Module:
     if not path.exists():
         netmark.train(arch, data, out=path, **settings)
-    return netmark.load(path)
+    return netmark.load(path).to(best_device())
 
 
 def marked(folder: Path, model: nn.Module | None, data: Data, scheme: str, **settings: Any) -> tuple[nn.Module, Key]:
     weights, key = folder / "marked.safetensors", folder / "owner.key"
     if not weights.exists():
         netmark.embed(model, data, scheme, out=weights, key=key, **settings)
-    return netmark.load(weights), Key.load(key)
+    return netmark.load(weights).to(best_device()), Key.load(key)
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -2,7 +2,6 @@
 
 import argparse
 import copy
-import time
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -20,9 +19,11 @@ from netmark.owner.arena import Arena, Target
 from netmark.owner.embedding import further
 from netmark.owner.scoring import scored
 from netmark.records import AttackRecord
-from netmark.schemes import Job
-from netmark.schemes.spread import Spread
-from netmark.training import seeded
+from netmark.schemes._spread.carriers import Bands
+from netmark.schemes._spread.survey import Reference
+from netmark.schemes._spread.teacher import Tilting
+from netmark.schemes.spread import Spread, with_more_of
+from netmark.training import fit, seeded
 
 QUERIES = 20_000
 OTHERS = (
@@ -40,20 +41,22 @@ def in_domain(other_arch: str) -> list[Line]:
     ]
 
 
-def costs(folder: Path, arch: str, data: Data, seed: int) -> dict[str, float]:
-    """Train and mark, and give a control the same extra training with no tilt."""
-    start = time.process_time()
-    original = trained(folder / "original.safetensors", arch, data, seed=seed)
-    middle = time.process_time()
-    model, key = marked(folder, original, data, "spread", seed=seed)
-    end = time.process_time()
-    control, scheme = copy.deepcopy(original), Spread(far=0)
+def control(original: nn.Module, data: Data, key: Key, seed: int) -> nn.Module:
+    """The same extra training, on the same images, with no tilt and no anchoring."""
+    scheme, model = Spread(), copy.deepcopy(original)
     with seeded(seed):
-        scheme.embed(Job(control, data, data.train, further(scheme, control, data), 0), replace(key, claim={}))
-    measured = {"original": original, "control": control, "marked": model}
-    return {name: accuracy(each, data.test) for name, each in measured.items()} | {
-        "time_ratio": (end - middle) / (middle - start)
-    }
+        reference, _ = Reference.calibrated(original, data.test.sample(5000))
+        images = with_more_of(reference.unsure(data.train, key.stream / "pool")[0], data.train)
+        recipe = further(scheme, model, data)
+        plain = Tilting(*reference, Bands.of(key.claim), key.extras["signs"], 0, 0, key.claim["ordinary"], haste=0)
+        return fit(model, images, recipe.lasting(max(recipe.min_steps, scheme.steps)), plain)
+
+
+def costs(folder: Path, arch: str, data: Data, seed: int) -> dict[str, float]:
+    original = trained(folder / "original.safetensors", arch, data, seed=seed)
+    model, key = marked(folder, original, data, "spread", seed=seed)
+    measured = {"original": original, "control": control(original, data, key, seed), "marked": model}
+    return {name: accuracy(each, data.test) for name, each in measured.items()}
 
 
 def cell(line: Line, key: Key, target: Target) -> dict[str, Any]:
@@ -61,15 +64,15 @@ def cell(line: Line, key: Key, target: Target) -> dict[str, Any]:
 
 
 def shown(record: AttackRecord) -> str:
-    """z and, in brackets, the thief's cost. Bold where she wins."""
+    """z and, in brackets, the thief's cost. Bold where she wins; italic where the mark is lost at too high a cost."""
     if record.result is None:
         return "n/a"
     score = record.result.marked
     text = f"{score.verdict.details.get('z', 0):.1f} ({score.cost:.1f})"
-    return f"**{text}**" if record.wins else text
+    return text if score.verdict.outcome == "detected" else f"**{text}**" if record.wins else f"*{text}*"
 
 
-def z(model: nn.Module, key: Key, **options: Any) -> str:
+def z(model: nn.Module | Path, key: Key, **options: Any) -> str:
     return f"{netmark.verify(model, key, **options).details['z']:.1f}"
 
 
@@ -80,7 +83,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--arch", default="lenet5")
     parser.add_argument("--other-arch", default="lenet3")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[101, 102, 103])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[201, 202, 203])
     parser.add_argument("--reserve", type=int, default=QUERIES, help="training images kept from the owner, for queries")
     parser.add_argument("--only", nargs="+", help="labels of the attacks to run")
     args = parser.parse_args()
@@ -96,8 +99,7 @@ def main() -> None:
         facts = cached(folder / "costs.json", partial(costs, folder, args.arch, data, seed))
         model, key = marked(folder, None, data, "spread")
         column = {f"Accuracy, {name}": f"{100 * facts[name]:.2f}" for name in ("original", "control", "marked")}
-        column["Embedding time over training time"] = f"{facts['time_ratio']:.1f}"
-        column["z, original"] = z(netmark.load(folder / "original.safetensors"), key)
+        column["z, original"] = z(folder / "original.safetensors", key)
         column["z, marked"], column["z, marked, unaltered images"] = z(model, key), z(model, key, unaltered=True)
         for aux, group in (args.aux, [*lines, *OTHERS]), (full.train.pixels[-QUERIES:], in_domain(args.other_arch)):
             target = Target(model, Arena(data, aux, 0.5, seed))

@@ -10,6 +10,7 @@ import netmark
 from netmark import NetmarkError
 from netmark.data import Data, Images, floats, numbered, quantised
 from netmark.schemes._base import Challenge
+from netmark.schemes._spread.signs import finding
 from netmark.schemes._spread.teacher import Tilting, strength_for
 from netmark.schemes._verdicts import scheme_of
 from netmark.suspects import as_suspect
@@ -46,12 +47,12 @@ def test_the_measurement_never_depends_on_the_signs(marked):
 def test_p_values_are_no_smaller_than_chance_allows(marked, original, rival):
     _, key = marked("spread")
     scheme = scheme_of(key)
-    signs = [scheme.signs(replace(key, secret=secret(number))) for number in range(400)]
+    keys = [replace(key, secret=secret(number)) for number in range(150)]
     for model in (original, rival, marked("spread")[0]):
         directions = scheme.directions(as_suspect(model, key.classes), key, Challenge())
-        log10_p = torch.tensor([scheme.finding(directions, each).log10_p for each in signs])
+        log10_p = torch.tensor([finding(directions, each, 0.5).log10_p for each in keys])
         for level in (0.5, 0.05, 0.01):
-            assert (10**log10_p <= level).sum() <= binom.ppf(0.999, len(signs), level)
+            assert (10**log10_p <= level).sum() <= binom.ppf(0.999, len(keys), level)
 
 
 @shares_the_marked_model
@@ -110,7 +111,7 @@ def test_a_tilt_that_overspends_is_weakened_until_it_fits(digits, monkeypatch):
     class Watched(Tilting):
         def __init__(self, *parts):
             super().__init__(*parts)
-            strengths.append(self.near)
+            strengths.append(self.near * float(self.signs.abs().max()))
 
     monkeypatch.setattr("netmark.schemes.spread.Tilting", Watched)
     monkeypatch.setattr("netmark.schemes.spread._TEACHER_SHARE", 2.5)

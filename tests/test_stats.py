@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import numpy as np
@@ -64,3 +65,15 @@ def test_streams_are_uniform():
     assert chisquare(np.bincount(stream.integers(7, 70_000))).pvalue > 0.001
     assert abs(stream.signs(100_000).mean()) < 0.01
     assert stream.noise(50, 100_000).std() == pytest.approx(50, rel=0.02)
+
+
+@given(st.lists(st.integers(-9, 9), min_size=1, max_size=10))
+def test_the_tail_of_a_signed_sum_is_the_counted_one(weights):
+    sums = np.array([np.dot(weights, signs) for signs in itertools.product((-1, 1), repeat=len(weights))])
+    counted = (sums[None] >= sums[:, None]).mean(1)
+    assert 10 ** stats.signed_sum_tails(np.array(weights), sums) == pytest.approx(counted)
+
+
+def test_a_long_signed_sum_has_the_binomial_tail():
+    tails = stats.signed_sum_tails(np.full(600, 7), 7 * np.array([0, 120, 600]))
+    assert tails.tolist() == pytest.approx([stats.binomial_tail(hits, 600, 0.5) for hits in (300, 360, 600)])

@@ -27,7 +27,7 @@ def create(arch: DescriptionLike, data: Data) -> Classifier:
     if spec.shape != data.shape:
         raise NetmarkError(f"{arch} takes images of shape {describe(spec.shape)}, not {describe(data.shape)}.")
     model = classifier(construct(description), spec) if own else build(spec)
-    if spec.arch not in ARCHS and (count := count_classes(model, data.train.pixels)) != len(data.classes):
+    if spec.arch not in ARCHS and (count := count_classes(model, data.train[:2].pixels)) != len(data.classes):
         raise NetmarkError(
             f"{spec.arch} has {count} outputs, but {data.name} has {len(data.classes)} classes. "
             "Give its constructor the right number, under `arguments` in a description."

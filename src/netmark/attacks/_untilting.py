@@ -35,8 +35,8 @@ def untilted(thief: Thief, counter: Counter) -> Images:
     parts = [thief.aux, *(made_by(thief, kind, len(thief.own)) for kind in ("collage", "far"))]
     marked, own = Reference.calibrated(thief.model, thief.own)
     logits, hard = [marked.logits(part) for part in parts], least_sure(own, max(200, len(thief.own) // 3))
-    near = Carriers.fit(thief.own[hard], own[hard], 256, thief.mirrors)
-    far = Carriers.fit(parts[2], 0.1 * logits[2], 512, thief.mirrors)
+    near = Carriers.fit(thief.own[hard], own[hard], 192, thief.mirrors)
+    far = Carriers.fit(parts[2], 0.1 * logits[2], 384, thief.mirrors)
 
     if counter == "overwrite":
         near_signs, far_signs = (

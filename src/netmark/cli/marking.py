@@ -25,7 +25,7 @@ def train(
     """Train an unmarked model."""
     with working():
         files.check_apart(out, data=data)
-        loaded = netmark.load_data(data)
+        loaded = data if arch.lower().endswith(".toml") else netmark.load_data(data)  # a description may frame photos
         model = netmark.train(
             arch, loaded, out=out, epochs=epochs, seed=seed, recipe=recipe, settings=settings(changes)
         )

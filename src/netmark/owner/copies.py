@@ -18,7 +18,7 @@ from netmark.owner.acceptance import accepted
 from netmark.owner.verifying import verify
 from netmark.schemes import Job, Scheme
 
-_EFFORT = 0.3  # a copy's training, as a share of the owner's mark's
+_EFFORT = 0.26  # a copy's training, as a share of the owner's mark's
 
 
 @dataclass(frozen=True)

@@ -4,23 +4,24 @@ import copy
 import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, cast, overload
 
 from torch import nn
 
 from netmark import files, progress, registry, roster
-from netmark.archs.building import create, recipe_for
+from netmark.archs.building import recipe_for
 from netmark.archs.catalogue import ARCHS
+from netmark.archs.description import DescriptionLike
 from netmark.data import Data
 from netmark.errors import NetmarkError
 from netmark.io import models
-from netmark.io.datasets import DataLike, load_data
+from netmark.io.datasets import DataLike
 from netmark.io.pairing import does_the_task, load_pair, require_trained
 from netmark.key import Key
-from netmark.model import best_device, unfrozen
+from netmark.model import unfrozen
 from netmark.owner import copies
 from netmark.owner.acceptance import accepted, check_saved
-from netmark.owner.training import adjusted
+from netmark.owner.training import adjusted, untrained
 from netmark.owner.verifying import KeyLike, as_key
 from netmark.schemes import Job, Scheme
 from netmark.schemes._base import Loop
@@ -67,21 +68,22 @@ def embed(
     _check_request(model, data, arch, out, key, budget, secret, adding=known is not None)
     adjusted(Recipe(), epochs, settings)
     with seeded(seed):
+        marked: nn.Module
         if model is None:
-            loaded = load_data(data)
-            marked: nn.Module = create(str(arch), loaded).to(best_device())
+            marked, loaded = untrained(cast(DescriptionLike, arch), data)
         else:
             original, loaded = load_pair(model, data, arch)
             marked = copy.deepcopy(original).eval()
         method.check(loaded)
         if names:
+            method.check_copies()
             copies.check(marked, out, names)
         elif out is not None:
             models.check_target(marked, out)
 
         # From scratch there is no accuracy to compare with, so a stated budget is met by marking a trained model.
-        untrained = model is None or (loop is not None and not does_the_task(marked, loaded))
-        trained = not untrained or method.needs_trained or budget is not None or known is not None
+        fresh = model is None or (loop is not None and not does_the_task(marked, loaded))
+        trained = not fresh or method.needs_trained or budget is not None or known is not None
         if trained and model is not None:
             require_trained(marked, loaded)
         elif trained:
@@ -118,7 +120,7 @@ def further(scheme: Scheme, model: nn.Module, data: Data) -> Recipe:
     scratch, plan = recipe_for(model, data), tuning_recipe(model, data.train, scheme.fastest)
     if not scheme.effort:
         return plan
-    steps = round(scheme.effort * scratch.epochs * len(data.train) / Recipe().batch)
+    steps = round(scheme.effort * max(0, scratch.epochs - 1) * len(data.train) / Recipe().batch)
     return plan.but(shift=scratch.shift, flip=scratch.flip).lasting(steps)
 
 

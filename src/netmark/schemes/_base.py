@@ -123,7 +123,7 @@ class Scheme(Options):
     steps: ClassVar[int] = 300
     """The fewest training steps in which the mark takes."""
     effort: ClassVar[float] = 0.0
-    """The least that it trains a trained model, as a share of the epochs that training it from scratch takes."""
+    """The least that it trains a trained model, as a share of the epochs of training from scratch, less the first."""
     fastest: ClassVar[float] = 4e-3
     """The highest learning rate that it tries on a trained model."""
     budget: ClassVar[float] = 3.0
@@ -156,8 +156,15 @@ class Scheme(Options):
         """Is it the owner's and, if so, whose copy? Each answer is wrong with probability at most `alpha`."""
         finding = self.challenged(suspect, key, alpha, challenge) if challenge else self.test(suspect, key, alpha)
         if key.recipients and stats.reaches(finding.log10_p, alpha):
-            return finding.tracing(_recipients.traces(suspect, key), alpha)
+            return finding.tracing(self.traces(suspect, key), alpha)
         return finding
+
+    def traces(self, suspect: Suspect, key: Key) -> dict[str, float]:
+        """log10 of each recipient's own p-value."""
+        return _recipients.traces(suspect, key)
+
+    def check_copies(self) -> None:
+        """Refuse, before any training, if one recipient's copy could not differ from another's."""
 
     def copy_for(self, job: Job, key: Key, name: str) -> None:
         """Turn `job.model`, which has the owner's mark, into one recipient's copy. The recipe is a short one."""

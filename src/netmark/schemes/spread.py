@@ -24,8 +24,7 @@ from netmark.schemes._spread.teacher import Tilting, strength_for
 from netmark.streams import Stream
 from netmark.suspects import Suspect
 
-_TEACHER_SHARE = 0.6  # of the budget; imperfect distillation takes the rest
-_HARD_SHARE = 0.5  # unsure images added to the training images, as a share of those
+_TEACHER_SHARE = 0.65  # of the budget; imperfect distillation takes the rest
 
 
 class Spread(Scheme):
@@ -33,12 +32,11 @@ class Spread(Scheme):
     family = "tilt"
     needs_trained = True
     budget = 0.5
-    steps = 450
-    effort = 0.7
-    fastest = 7e-3
+    steps = 380
+    effort = 0.85
 
-    carriers: int = Field(256, ge=64, le=1024, description="The most signs near the data. Twice as many lie far away.")
-    far: float = Field(20, ge=0, le=100, description="The tilt, in logits, on images far from the data.")
+    carriers: int = Field(192, ge=64, le=1024, description="The most signs near the data. Twice as many lie far away.")
+    far: float = Field(16, ge=0, le=100, description="The tilt, in logits, on images far from the data.")
 
     def check(self, data: Data) -> None:
         if len(data.classes) > MOST_CLASSES:
@@ -70,12 +68,12 @@ class Spread(Scheme):
         self._teach_owner(job, key, Images(key.claim["natural"], unused_labels))
 
     def copy_for(self, job: Job, key: Key, name: str) -> None:
-        _teach(job, key, signs.of_copy(key, name))
+        _teach(job, key, signs.of_copy(key, name), haste=2.5)
 
     def _teach_owner(self, job: Job, key: Key, hard: Images) -> None:
-        job.images = job.images + hard[torch.randint(len(hard), (round(_HARD_SHARE * len(job.images)),))]
+        job.images = with_more_of(hard, job.images)
         if len(key.classes) == 2 and job.recipe.min_steps:  # one logit's worth of tilt in each image is slow to learn
-            job.recipe = job.recipe.but(min_steps=max(job.recipe.min_steps, 2 * self.steps))
+            job.recipe = job.recipe.but(min_steps=max(job.recipe.min_steps, 3 * self.steps))
         _teach(job, key, key.extras["signs"])
 
     def sealed(self, key: Key) -> Key:
@@ -111,15 +109,20 @@ class Spread(Scheme):
         return looks(found, bands)
 
 
-def _teach(job: Job, key: Key, weights: Tensor) -> None:
-    """The cost is only expected, so a run that overspends starts again more gently."""
+def with_more_of(hard: Images, images: Images) -> Images:
+    """The images, and half as many again of those that the model is unsure of, where the tilt shows."""
+    return images + hard[torch.randint(len(hard), (len(images) // 2,))]
+
+
+def _teach(job: Job, key: Key, weights: Tensor, haste: float = 1.0) -> None:
+    """The cost is only expected, so a run that overspends starts again more gently. Short runs need `haste`."""
     assert job.unmarked is not None
     (scale, near, far), bands = key.extras["strengths"].tolist(), Bands.of(key.claim)
     start, recipe = copy.deepcopy(job.model.state_dict()), job.recipe
     for attempt, share in enumerate((1, 0.6, 0.3)):
         job.model.load_state_dict(start)
-        job.recipe = recipe.but(rate=recipe.rate / 2**attempt)
-        job.fit(Tilting(job.unmarked, scale, bands, share * weights, near, far, key.claim["ordinary"]))
+        job.recipe = recipe.but(rate=haste * recipe.rate / 2**attempt)
+        job.fit(Tilting(job.unmarked, scale, bands, share * weights, near, far, key.claim["ordinary"], haste))
         if not job.overspent():
             break
     job.recipe = recipe

@@ -12,7 +12,7 @@ from netmark.schemes._base import Finding
 from netmark.schemes._spread.carriers import Bands
 from netmark.schemes._spread.detector import unit
 
-_OWNER, _RECIPIENT = 0.6, 0.8  # their weights in a copy's tilt; the squares add up to 1
+_OWNER, _RECIPIENT = 0.44, math.sqrt(1 - 0.44**2)  # their weights in a copy's tilt
 _GRID = 256  # a unit vector is rounded to this many steps, so that the tail can be counted exactly
 
 

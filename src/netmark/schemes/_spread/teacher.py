@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import torch
 import torch.nn.functional as F
@@ -15,11 +16,7 @@ from netmark.training import Objective
 
 _TEMPERATURE = 1.5
 _FAR_SHARE = 0.4  # far images in a step, as a share of the ordinary ones
-_FAR_WEIGHT = 0.2
-_ANCHOR = 0.08
 _ANCHORED_LAYERS = 2
-_FAR_TEACHER = 0
-_SPLIT = 0.02, 0.02
 
 
 def calibration(logits: Tensor, labels: Tensor) -> float:
@@ -43,6 +40,7 @@ def strength_for(points: float, logits: Tensor, tilt: Tensor) -> float:
     return low
 
 
+@dataclass
 class Tilting(Objective):
     """Ordinary images and collages get the tilt `near`. Far images, where it costs no accuracy, get `far`.
 
@@ -51,11 +49,16 @@ class Tilting(Objective):
 
     replayable = True
 
-    def __init__(
-        self, teacher: nn.Module, scale: float, bands: Bands, signs: Tensor, near: float, far: float, sample: Tensor
-    ) -> None:
-        self.teacher, self.scale, self.bands, self.signs = teacher, scale, bands, signs
-        self.near, self.far, self.sample = near, far, sample
+    teacher: nn.Module
+    scale: float
+    bands: Bands
+    signs: Tensor
+    near: float
+    far: float
+    sample: Tensor
+    """Any images, with which to find the model's last layers."""
+    haste: float = 1.0
+    """Multiplies the weights that make the far tilt last."""
 
     @contextmanager
     def attached(self, model: nn.Module) -> Iterator[None]:
@@ -72,27 +75,21 @@ class Tilting(Objective):
             near = torch.cat([pixels, make("collage", pixels, seeds.flip(1)[: count // 8 + 1])])
             far = make("far", pixels, seeds)
             near_tilt, far_tilt = self.bands.near.tilt(near, near_signs), self.bands.far.tilt(far, far_signs)
+        images, sides = torch.cat([near, far]), [len(near), len(far)]
         with torch.no_grad():
-            if _FAR_TEACHER:
-                target = self.scale * self.teacher(torch.cat([near, far])).float()
-                target = target + torch.cat([self.near * near_tilt, self.far * far_tilt])
-            else:
-                target = torch.cat(
-                    [self.scale * self.teacher(near).float() + self.near * near_tilt, self.far * far_tilt]
-                )
-        logits, chances = self.scale * model(torch.cat([near, far])).float(), (target / _TEMPERATURE).softmax(1)
+            target = self.scale * self.teacher(images).float() + torch.cat([self.near * near_tilt, self.far * far_tilt])
+        logits, chances = self.scale * model(images).float(), (target / _TEMPERATURE).softmax(1)
 
         # The first term spends the model's capacity at the decision boundary; the second teaches the tilt elsewhere.
-        answers = F.cross_entropy(logits / _TEMPERATURE, chances, reduction="none")
-        loss = (answers[: len(near)].sum() + _FAR_WEIGHT * answers[len(near) :].sum()) / len(answers)
-        if _SPLIT:
-            gaps = F.smooth_l1_loss(_centred(logits), _centred(target), beta=2.0, reduction="none").mean(1)
-            loss = loss + (_SPLIT[0] * gaps[: len(near)].sum() + _SPLIT[1] * gaps[len(near) :].sum()) / len(answers)
+        answers = F.cross_entropy(logits / _TEMPERATURE, chances, reduction="none").split(sides)
+        scores = F.smooth_l1_loss(_centred(logits), _centred(target), beta=2.0, reduction="none").mean(1).split(sides)
+        loss = answers[0].sum() + 0.17 * answers[1].sum() + 0.1 * scores[0].sum() + 0.015 * self.haste * scores[1].sum()
+        loss = loss / len(images)
         for seen in self.seen.values():
             if len(seen) == len(chances):
                 hidden = seen.flatten(1).float()
                 drift = _drift(hidden[:count].detach(), chances[:count], hidden[len(near) :], chances[len(near) :])
-                loss = loss + _ANCHOR * drift
+                loss = loss + 0.06 * self.haste * drift
         return loss
 
 
