@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
 from torch import nn
 
 import netmark
@@ -22,8 +23,9 @@ def cached(path: Path, compute: Callable[[], Any]) -> Any:
 
 
 def trained(path: Path, arch: str, data: Data, **settings: Any) -> nn.Module:
-    if not path.exists():
-        netmark.train(arch, data, out=path, **settings)
+    with FileLock(path.with_suffix(".lock")):  # processes that share a run share its model
+        if not path.exists():
+            netmark.train(arch, data, out=path, **settings)
     return netmark.load(path).to(best_device())
 
 

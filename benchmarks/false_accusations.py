@@ -13,6 +13,7 @@ from common import table
 
 import netmark
 from netmark.schemes._base import Challenge
+from netmark.schemes._spread.signs import finding
 from netmark.schemes.spread import Spread
 from netmark.suspects import as_suspect
 
@@ -29,10 +30,10 @@ def main() -> None:
     for folder in args.folders:
         for path in folder.glob("*/owner.key"):
             key = netmark.Key.load(path)
-            fresh = [scheme.signs(replace(key, secret=secrets.token_bytes(32))) for _ in range(args.secrets - 1)]
+            fresh = [replace(key, secret=secrets.token_bytes(32)) for _ in range(args.secrets - 1)]
             for model in set(folder.glob("*/*.safetensors")) - {path.with_name("marked.safetensors")}:
                 directions = scheme.directions(as_suspect(model, key.classes), key, Challenge())
-                found += [10 ** scheme.finding(directions, signs).log10_p for signs in (scheme.signs(key), *fresh)]
+                found += [10 ** finding(directions, each, 1).log10_p for each in (key, *fresh)]
     shares = [f"{sum(p <= level for p in found) / len(found):.4f}" for level in LEVELS]
     table(["Pairs", *(f"p <= {level}" for level in LEVELS), "Smallest p"], [[len(found), *shares, f"{min(found):.2g}"]])
 

@@ -17,9 +17,9 @@ from netmark.attacks._suites import SUITES, Line, Suite
 from netmark.data import Data, Images, numbered
 from netmark.errors import KeyRejected
 from netmark.model import predict, run
-from netmark.owner.arena import Arena, Target
+from netmark.owner.arena import Arena
 from netmark.owner.scoring import scored
-from netmark.owner.service import ServedTarget
+from netmark.owner.service import marked_target
 from netmark.schemes.dawn import Served
 from netmark.training import seeded
 
@@ -104,7 +104,7 @@ def test_an_audit_catches_the_client_who_steals_and_not_the_thief_who_has_the_we
 
 
 def test_each_attack_is_tested_on_its_own_queries_even_where_it_shares_work(original, digits, key):
-    target = Target(original, Arena(digits, unlabelled(digits), 0.5, 0))
+    target = marked_target(original, Arena(digits, unlabelled(digits), 0.5, 0), key)
 
     def trials(queries):
         line = Line("", "steal", {"queries": queries, "epochs": 2})
@@ -115,7 +115,7 @@ def test_each_attack_is_tested_on_its_own_queries_even_where_it_shares_work(orig
 
 
 def test_a_thief_who_knows_dawn_outvotes_most_altered_answers(original, digits, key):
-    target = ServedTarget(Target(original, Arena(digits, unlabelled(digits), 0.5, 0)), Served(original, key))
+    target = marked_target(original, Arena(digits, unlabelled(digits), 0.5, 0), key)
     honest = predict(original, digits.train)
     altered = predict(target.model, digits.train) != honest
     assert (_confirmed(target.thief).labels == honest)[altered].float().mean() > 0.7

@@ -21,8 +21,9 @@ from netmark.attacks.reconstruct import Denoising
 from netmark.data import Images
 from netmark.errors import NotApplicable
 from netmark.model import accuracy, features, predict, run, weighted_layers
-from netmark.owner.arena import Arena, Target
+from netmark.owner.arena import Arena
 from netmark.owner.scoring import scored
+from netmark.owner.service import marked_target
 from netmark.schemes._adversarial import pushed
 from netmark.schemes._verdicts import scheme_of
 from netmark.suspects import as_suspect
@@ -36,7 +37,7 @@ def on(scheme, *values):
 @pytest.fixture(scope="module")
 def target(marked, digits):
     arena = Arena(digits, digits.train.sample(1500).pixels, 0.5, 0)
-    return cache(lambda scheme: Target(marked(scheme)[0], arena))
+    return cache(lambda scheme: marked_target(marked(scheme)[0], arena, marked(scheme)[1]))
 
 
 @pytest.fixture(scope="module")

@@ -81,6 +81,11 @@ class AttackRecord(Record):
     seconds: float = 0.0
 
     @property
+    def accuses(self) -> bool:
+        """Such an attack leaves the model alone, so that the mark's survival means nothing."""
+        return self.attack == "false-claim"
+
+    @property
     def wins(self) -> bool:
         score = self.result and self.result.marked
         return bool(score and score.affordable and score.verdict.outcome != "detected")
@@ -138,8 +143,9 @@ class Audit(Record):
         """The worst case, in a plain sentence."""
         if self.marked.verdict.outcome != "detected":
             return "The mark is not detected in this model even before any attack."
-        ran = [record for record in self.attacks if record.result]
-        skipped = len(self.attacks) - len(ran)
+        removals = [record for record in self.attacks if not record.accuses]
+        ran = [record for record in removals if record.result]
+        skipped = len(removals) - len(ran)
         rest = f" {skipped} more could not be applied." if skipped else ""
         if (win := self.cheapest_win) and win.result:
             cost = win.result.marked.cost

@@ -59,7 +59,7 @@ def _candidates(modules: list[nn.Module]) -> Iterator[tuple[int, list[Axis]]]:
     if len(places) < 2:
         return
     writers = [[Axis(tensor, 0) for tensor in _tensors(module)] for module in modules]
-    readers = {place: Axis(_tensors(modules[place])[0], 1) for place in places[1:]}
+    readers = {place: Axis(max(_tensors(modules[place]), key=Tensor.dim), 1) for place in places[1:]}
 
     # A layer, its normalisation and the next layer.
     for first, second in pairwise(places):

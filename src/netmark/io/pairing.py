@@ -43,7 +43,7 @@ def does_the_task(model: nn.Module, data: Data) -> bool:
 
 def require_trained(model: nn.Module, data: Data) -> None:
     """Refuse a pair on which further training would harm the model in a way that its test accuracy cannot show."""
-    if data.lacking:
+    if set(data.lacking) - {"watermark"}:  # the class that `new-label` adds has no images
         raise NetmarkError(
             f"{data.name} lacks {len(data.lacking):,} of the model's {len(data.classes):,} classes "
             f"({listed(data.lacking)}). Training on the rest would make the model forget them. Add images of each."

@@ -6,6 +6,7 @@ import os
 import time
 from pathlib import Path
 
+import torch
 from PIL import Image
 from torch import Tensor, nn
 
@@ -20,6 +21,7 @@ from netmark.io.pairing import load_pair, require_trained
 from netmark.model import reinitialised, spec_of
 from netmark.owner.arena import Arena, Target
 from netmark.owner.scoring import baseline, scored
+from netmark.owner.service import marked_target
 from netmark.owner.verifying import KeyLike, as_key
 from netmark.records import Audit
 from netmark.schemes._verdicts import scheme_of
@@ -54,7 +56,7 @@ def audit(
     model, loaded = load_pair(as_model(marked, arch), data)
     require_trained(model, loaded)
     arena = Arena(loaded, aux, share, seed)
-    target = Target(model, arena)
+    target = marked_target(model, arena, key)
     before = baseline(target, key)
     if before.verdict.outcome != "detected":
         raise NetmarkError(
@@ -65,20 +67,23 @@ def audit(
         unmarked = Target(_twin(model, loaded, seed), arena)
     else:
         honest = as_model(control, None if isinstance(control, nn.Module) else arch)
-        unmarked = Target(load_pair(honest, loaded)[0], arena)
+        honest, paired = load_pair(honest, loaded)
+        if not torch.equal(paired.test.labels, loaded.test.labels):
+            raise NetmarkError("The control has its classes in another order than the marked model. Give another.")
+        unmarked = Target(honest, arena)
 
     records = []
     for line in progress.track(SUITES[suite].lines, f"Suite {suite}", len(SUITES[suite].lines)):
         progress.note(f"Attack: {line.label}")
         records.append(scored(line._replace(options=line.options | {"share": share}), key, target, unmarked))
     result = Audit(
-        model=_name(marked),
+        model=shown_name(marked),
         scheme=key.scheme,
-        data=_text(loaded.name),
+        data=shown_text(loaded.name),
         suite=suite,
         suite_version=SUITES[suite].version,
         thief=arena.description,
-        control_source="The same architecture, trained from scratch." if control is None else _name(control),
+        control_source="The same architecture, trained from scratch." if control is None else shown_name(control),
         held_out=len(arena.held_out),
         marked=before,
         control=baseline(unmarked, key),
@@ -97,14 +102,14 @@ def _twin(model: nn.Module, data: Data, seed: int) -> nn.Module:
         return fit(reinitialised(model), data.train, recipe_for(model, data))
 
 
-def _name(model: ModelLike) -> str:
+def shown_name(model: ModelLike) -> str:
     """No folders, because reports get shared."""
     if not isinstance(model, nn.Module):
-        return _text(Path(model).name)
+        return shown_text(Path(model).name)
     return spec.arch if (spec := spec_of(model)) and spec.arch else type(model).__name__
 
 
-def _text(file_name: str) -> str:
+def shown_text(file_name: str) -> str:
     return os.fsencode(file_name).decode(errors="replace")
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from functools import cached_property
 from itertools import count
 
+import torch
 from torch import nn
 
 from netmark import registry
@@ -28,10 +29,9 @@ class Arena:
 
     def __init__(self, data: Data, aux: DataLike | None, share: float, seed: int) -> None:
         self.data, self.seed = data, seed
-        self.own, self.held_out = data.thief_split(share)
+        own, self.held_out = data.thief_split(share)
+        self.own = own.to(torch.device("cpu"))  # attacks go over these again and again, so they leave the disk
         self.aux = stand_in(self.own) if aux is None else load_pixels(aux, data.shape)
-        self.marked: dict[Key, tuple[Target, Target]] = {}
-        """For each key, its marked model as it was given and as it is served."""
         source = STAND_IN if aux is None else "the auxiliary data given"
         self.description = (
             f"The thief holds {len(self.own):,} labelled test images, and {len(self.aux):,} images from {source}."
@@ -71,7 +71,7 @@ class Target:
     def findings(self, loot: Loot) -> Details:
         """The attack's own details, and what can be added to them without a key."""
         if isinstance(loot.model, QueryFilter):
-            flagged = run(loot.model, self.arena.held_out.pixels, loot.model.flags)
+            flagged = run(loot.model, self.arena.held_out, loot.model.flags)
             return loot.details | {"false_alarms": float(flagged.float().mean())}
         if loot.claim is None:
             return loot.details

@@ -13,26 +13,13 @@ from netmark.errors import Diverged, NotApplicable
 from netmark.key import Key
 from netmark.model import run
 from netmark.owner.arena import Target
-from netmark.owner.service import ServedTarget
 from netmark.owner.verifying import verify
 from netmark.records import AttackRecord, Details, Point, Score
-from netmark.schemes._served import Served
 from netmark.schemes._verdicts import scheme_of
 
 
 def baseline(target: Target, key: Key) -> Score:
-    """Score the marked model before its control, since their weights are the same where the mark is in a wrapper."""
-    if target is target.arena.marked.get(key, [target])[0]:
-        target = _as_served(target, key)
     return Score(accuracy=target.accuracy, cost=0.0, verdict=verify(target.model, key))
-
-
-def _as_served(marked: Target, key: Key) -> Target:
-    known = marked.arena.marked
-    if key not in known or known[key][0] is not marked:
-        served = scheme_of(key).served(marked.model, key)
-        known[key] = marked, ServedTarget(marked, served) if isinstance(served, Served) else marked
-    return known[key][1]
 
 
 def attack_of(line: Line, scheme: str) -> Attack:
@@ -40,21 +27,20 @@ def attack_of(line: Line, scheme: str) -> Attack:
     return resolved(line.attack, line.options, scheme)
 
 
-def scored(line: Line, key: Key, marked: Target, control: Target | None) -> AttackRecord:
+def scored(line: Line, key: Key, marked: Target, control: Target | None, alpha: float | None = None) -> AttackRecord:
     """One attack on the marked model and, if there is one, on the unmarked control."""
     attack, start = attack_of(line, scheme_of(key).known_as()), time.perf_counter()
-    marked = _as_served(marked, key)
     options = attack.model_dump(mode="json") | {"kind": attack.kind}
     record = AttackRecord(label=line.label, attack=attack.name, options=options, axis=attack.axis)
     curve, offered = [], []
     try:
         controls = {
-            loot.at: Score(accuracy=accuracy, cost=cost, verdict=verify(loot.model, key))
+            loot.at: Score(accuracy=accuracy, cost=cost, verdict=verify(loot.model, key, alpha))
             for loot, accuracy, cost in (control.attacked(attack) if control else ())
         }
         for loot, accuracy, cost in marked.attacked(attack):
             evidence = key if loot.accused else marked.evidence(key)  # an accused model is still the owner's own
-            score = Score(accuracy=accuracy, cost=cost, verdict=verify(loot.model, evidence))
+            score = Score(accuracy=accuracy, cost=cost, verdict=verify(loot.model, evidence, alpha))
             details = marked.findings(loot)
             details |= _detection(loot.model, key, details)
             curve.append(Point(at=loot.at, marked=score, control=controls.get(loot.at), details=details))

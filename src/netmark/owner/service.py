@@ -8,10 +8,17 @@ from torch import nn
 
 from netmark.attacks import Attack, Loot, Thief
 from netmark.key import Key
-from netmark.owner.arena import Target
+from netmark.owner.arena import Arena, Target
 from netmark.schemes._served import Served
+from netmark.schemes._verdicts import scheme_of
 
 T = TypeVar("T")
+
+
+def marked_target(model: nn.Module, arena: Arena, key: Key) -> Target:
+    """A marked model as a thief meets it: behind its wrapper, if the scheme has one."""
+    target, served = Target(model, arena), scheme_of(key).served(model, key)
+    return ServedTarget(target, served) if isinstance(served, Served) else target
 
 
 class ServedTarget(Target):

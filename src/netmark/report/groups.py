@@ -29,13 +29,8 @@ def kind(record: AttackRecord) -> str:
     return named if named in TITLES else ""
 
 
-def accuses(record: AttackRecord) -> bool:
-    """Such an attack leaves the model alone, so that the mark's survival means nothing."""
-    return record.attack == "false-claim"
-
-
 def removals(audit: Audit) -> Audit:
-    return audit.model_copy(update={"attacks": [record for record in audit.attacks if not accuses(record)]})
+    return audit.model_copy(update={"attacks": [record for record in audit.attacks if not record.accuses]})
 
 
 def grouped(records: list[AttackRecord]) -> list[Group]:

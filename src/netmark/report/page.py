@@ -23,7 +23,7 @@ def render(whole: Audit) -> str:
     verdicts = [audit.marked.verdict, *(result.marked.verdict for result in results)]
     return environment.get_template("page.html").render(
         audit=audit,
-        accusations=[record for record in whole.attacks if groups.accuses(record)],
+        accusations=[record for record in whole.attacks if record.accuses],
         tone=_tone(audit),
         margin=_margin(audit.marked.accuracy, audit.held_out),
         curves=[record for record in audit.attacks if charts.stages(record)],

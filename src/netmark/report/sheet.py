@@ -29,7 +29,7 @@ def _rows(audit: Audit) -> Iterator[dict[str, object]]:
         attack = record.model_dump(include={"label", "attack", "status", "axis"})
         attack |= {"wins_by_recall": record.wins_by_recall, "options": _json(record.options)}
         attack |= {"kind": groups.kind(record)}
-        if groups.accuses(record) and record.result:
+        if record.accuses and record.result:
             attack |= {"status": "untouched", "wins_by_recall": None}
         if record.result is None:
             yield attack | {"model": "marked", "reported": True, "message": record.not_applicable}

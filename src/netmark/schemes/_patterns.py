@@ -105,7 +105,7 @@ def unseen_carriers(job: Job, key: Key, count: int) -> Key:
     pool: Images = job.images[index]
     distance = torch.zeros(len(pool))
     for label in pool.labels.unique():
-        members = floats(pool.pixels[pool.labels == label]).flatten(1)
+        members = floats(pool[pool.labels == label].pixels).flatten(1)
         ranks = (members - members.mean(0)).norm(dim=1).argsort().argsort()
         distance[pool.labels == label] = ranks / len(members)
     carriers = take_out(job, index[distance.argsort(stable=True)[:count]]).sample(count)

@@ -119,6 +119,8 @@ class TriggerScheme(Scheme):
 
     def authenticate(self, key: Key) -> None:
         stored, derived = self.triggers(key), self.derive(key)
+        if derived.labels.shape != (len(derived),):  # else a forger could have one lucky answer counted many times
+            raise KeyRejected.because("it does not have one label for each trigger")
         if not (torch.equal(stored.pixels, derived.pixels) and torch.equal(stored.labels, derived.labels)):
             raise KeyRejected.because("its triggers and labels are not the ones that its secret gives")
 

@@ -84,6 +84,8 @@ def judge(suspect: AlignedSuspect, key: Key, alpha: float | None = None, challen
         if detected
         else f"No mark was found at the level {level:g} (p = {p}). This clears no one: a thief may have removed it."
     )
+    if detected and (assumed := finding.details.get("assumes")):
+        message = f"The suspect matches this key, with p = {p}. That is no bound by itself: it assumes {assumed}."
     details = finding.details | {"alignment": alignment}
     if key.recipients:
         details["whose_copy"] = whose = _whose_copy(finding.recipients, len(key.recipients), level)

@@ -36,7 +36,7 @@ class Frontier(DecoyScheme):
 
     def claim(self, job: Job, key: Key) -> Key:
         sources = job.images.sample(max(4_000, 4 * _POOL * self.size), key.stream / "sources")
-        sources = sources[predict(job.model, sources.pixels) == sources.labels]
+        sources = sources[predict(job.model, sources) == sources.labels]
         wanted = min(_POOL * max(self.size, 100) // 2, len(sources) // 8)
         for epsilon in [self.epsilon] if self.epsilon else [0.25 / 2**n for n in range(7)]:
             examples = Images(pushed(job.model, sources, epsilon), sources.labels)

@@ -14,6 +14,7 @@ from netmark.io import models
 from netmark.io.datasets import load_data
 from netmark.key import Key
 from netmark.owner.arena import Arena, Target
+from netmark.owner.service import marked_target
 from netmark.studies.folder import KEY, MODEL, Folder
 from netmark.studies.sources import data_digest, pixel_digest
 from netmark.studies.steps import Source, Step
@@ -73,7 +74,8 @@ Ground = tuple[Source, Source | None, float]
 
 @lru_cache(1)
 def _marked(folder: Folder, step: str, ground: Ground, seed: int) -> tuple[Target, Key]:
-    return Target(model(folder, step), _arena(ground, seed)), Key.load(folder.step(step) / KEY)
+    key = Key.load(folder.step(step) / KEY)
+    return marked_target(model(folder, step), _arena(ground, seed), key), key
 
 
 @lru_cache(1)
@@ -83,7 +85,7 @@ def _control(folder: Folder, step: str, ground: Ground, seed: int) -> Control:
 
 def _arena(ground: Ground, seed: int) -> Arena:
     arena = copy.copy(_images(*ground))
-    arena.seed, arena.marked = seed, {}
+    arena.seed = seed
     return arena
 
 

@@ -9,8 +9,9 @@ _WARM_UP = 3  # plain steps, in which libraries choose kernels and allocate work
 
 
 def can_replay(model: nn.Module) -> bool:
-    """Anyone else's `forward` may branch or draw random numbers in Python, which a recording would freeze."""
-    return all(type(module).__module__.startswith(("torch.nn.", "netmark.")) for module in model.modules())
+    """A guard, or anyone else's class, may branch or draw numbers in Python, which a recording would freeze."""
+    homes = {type(module).__module__ for module in model.modules()}
+    return all(home.startswith(("torch.nn.", "netmark.")) and ".guards" not in home for home in homes)
 
 
 class Replayed:

@@ -10,7 +10,7 @@ from netmark.errors import NetmarkError
 from netmark.io import models
 from netmark.io.datasets import DataLike
 from netmark.io.pairing import load_pair, require_trained
-from netmark.jobs.auditing import _name, _text
+from netmark.jobs.auditing import shown_name, shown_text
 from netmark.jobs.recommending import command, lineup, running
 from netmark.jobs.recommending.race import Race
 from netmark.jobs.recommending.ranking import BadCase, Points
@@ -91,8 +91,8 @@ def recommend(
     best = standings[0].scheme
     faced = {blow.attack for trial in race.trials if trial.scheme == best for blow in trial.blows}
     result = Recommendation(
-        model=_name(model),
-        data=_text(loaded.name),
+        model=shown_name(model),
+        data=shown_text(loaded.name),
         fear=wishes.fear,
         spend=wishes.spend,
         recipients=len(wishes.recipients),

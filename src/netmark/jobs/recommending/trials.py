@@ -18,6 +18,7 @@ from netmark.model import accuracy
 from netmark.owner.arena import Arena, Target
 from netmark.owner.embedding import embed
 from netmark.owner.scoring import attack_of, baseline
+from netmark.owner.service import marked_target
 from netmark.owner.verifying import verify
 from netmark.records import AFFORDABLE_POINTS, Verdict
 from netmark.report.advice import LEVEL, Blow, Trial
@@ -45,11 +46,10 @@ class Bench:
     def _steps(self, trial: Trial, attacks: tuple[str, ...]) -> Iterator[Trial]:
         start, arena = time.monotonic(), copy.copy(self.arena)
         # Training and the thief vary from key to key, and alike for every scheme.
-        arena.seed, arena.marked = (1009 * arena.seed + trial.number) % 2**32, {}
+        arena.seed = (1009 * arena.seed + trial.number) % 2**32
         marked, key = self._marked(trial.scheme, arena.seed)
-        target = Target(marked, arena)
+        target = marked_target(marked, arena, key)
         before = baseline(target, key).verdict
-        target = arena.marked[key][1]
         cost = 100 * (self.accuracy - accuracy(marked, arena.data.test))
         seconds = time.monotonic() - start
         trial = trial.model_copy(update={"cost": cost, "log10_p": before.log10_p, "seconds": seconds})
