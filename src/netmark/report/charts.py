@@ -1,20 +1,17 @@
 """An attack's curve as inline SVG. It holds only numbers and fixed words: the page adds the user's text."""
 
-import io
 import math
-import re
 from collections.abc import Callable
 
 import matplotlib.style
 from markupsafe import Markup
 from matplotlib.axes import Axes
-from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from netmark import stats
 from netmark.records import AFFORDABLE_POINTS, PAPER_RECALL, AttackRecord, Point, Score
-from netmark.report import words
+from netmark.report import rendering, words
 
 COLOURS = {"marked": "#1f5fa8", "control": "#7b8490", "limit": "#b3372f", "reported": "#e3ebf5"}
 STYLE = {
@@ -57,11 +54,7 @@ def draw(record: AttackRecord) -> Markup:
             bottom.set_yscale("symlog", linthresh=10, linscale=0.5)
             bottom.set_ylim(-1, 1.6 * highest)
             bottom.yaxis.set_major_formatter("{x:g}")
-        svg = io.StringIO()
-        FigureCanvasSVG(figure).print_svg(svg)
-    # The page sets the font, and the groups' ids would repeat from one chart to the next.
-    noise = r'\A.*?(?=<svg)|<metadata>.*?</metadata>|(?<=<g) id="[^"]*"|font-family:[^;"]*;?'
-    return Markup(re.sub(noise, "", svg.getvalue(), flags=re.DOTALL))
+        return rendering.svg(figure)
 
 
 def _panel(axes: Axes, record: AttackRecord, title: str, limit: float, measure: Callable[[Score], float]) -> None:

@@ -2,26 +2,18 @@
 
 import math
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from netmark import records, stats
 from netmark.records import Audit
-from netmark.report import charts, groups, words
+from netmark.report import charts, groups, rendering
 
 
 def render(whole: Audit) -> str:
     audit = groups.removals(whole)
-    environment = Environment(
-        loader=PackageLoader("netmark.report"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals.update(words=words, charts=charts, groups=groups, records=records, stats=stats, math=math)
     results = [record.result for record in audit.attacks if record.result]
     verdicts = [audit.marked.verdict, *(result.marked.verdict for result in results)]
-    return environment.get_template("page.html").render(
+    return rendering.html(
+        "page.html",
+        charts=charts,
+        groups=groups,
         audit=audit,
         accusations=[record for record in whole.attacks if record.accuses],
         tone=_tone(audit),

@@ -1,12 +1,10 @@
 """The results as CSV: one row for each stage and model, with the same columns for every scheme."""
 
-import csv
-import io
 import json
 from collections.abc import Iterator
 
 from netmark.records import Audit, Details, Point
-from netmark.report import groups
+from netmark.report import groups, rendering
 
 COLUMNS = (
     *("label", "attack", "status", "wins_by_recall", "axis", "at", "reported", "model", "accuracy", "cost"),
@@ -15,19 +13,15 @@ COLUMNS = (
 
 
 def render(audit: Audit) -> str:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, COLUMNS)
-    writer.writeheader()
-    writer.writerows({name: _inert(cell) for name, cell in row.items()} for row in _rows(audit))
-    return text.getvalue()
+    return rendering.table(COLUMNS, rows(audit))
 
 
-def _rows(audit: Audit) -> Iterator[dict[str, object]]:
+def rows(audit: Audit) -> Iterator[dict[str, object]]:
     baseline = Point(at=None, marked=audit.marked, control=audit.control)
     yield from _stage(baseline, label="baseline", attack="none", reported=True)
     for record in audit.attacks:
         attack = record.model_dump(include={"label", "attack", "status", "axis"})
-        attack |= {"wins_by_recall": record.wins_by_recall, "options": _json(record.options)}
+        attack |= {"wins_by_recall": record.wins_by_recall, "options": json_cell(record.options)}
         attack |= {"kind": groups.kind(record)}
         if record.accuses and record.result:
             attack |= {"status": "untouched", "wins_by_recall": None}
@@ -49,14 +43,9 @@ def _stage(point: Point, **shared: object) -> Iterator[dict[str, object]]:
                 **score.verdict.model_dump(include=set(COLUMNS)),
                 "at": point.at,
                 "model": model,
-                "details": _json(details),
+                "details": json_cell(details),
             }
 
 
-def _json(details: Details) -> str:
+def json_cell(details: Details) -> str:
     return json.dumps(details, ensure_ascii=False) if details else ""
-
-
-def _inert(cell: object) -> object:
-    """Put an apostrophe before text that a spreadsheet would run as a formula."""
-    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell

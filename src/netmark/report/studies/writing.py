@@ -48,14 +48,14 @@ def _model(trial: Trial) -> dict[str, object]:
         "fidelity_cost": trial.cost,
         "embedded": trial.detected if trial.marked else None,
         "unfit": trial.unfit,
-        "scheme_options": sheet._json(trial.options),
+        "scheme_options": sheet.json_cell(trial.options),
     }
 
 
 def _rows(trial: Trial) -> Iterator[dict[str, object]]:
     unmeasured = {"label": "baseline", "model": "marked", "reported": True}
     if trial.marked and trial.control:
-        yield from sheet._rows(Audit.model_construct(marked=trial.marked, control=trial.control, attacks=trial.attacks))  # type: ignore[call-arg]
+        yield from sheet.rows(Audit.model_construct(marked=trial.marked, control=trial.control, attacks=trial.attacks))  # type: ignore[call-arg]
     if trial.refused:
         yield unmeasured | {"status": "not-applicable", "message": trial.refused}
     for failure in trial.failures:
