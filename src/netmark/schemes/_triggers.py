@@ -131,6 +131,8 @@ def share(hits: Tensor) -> float:
 
 def counted(hits: Tensor, chance: float) -> Finding:
     """The finding for independent trials."""
+    if hits.ndim != 1:
+        raise KeyRejected.because("it would count one answer more than once")
     count = int(hits.sum())
     details = {"hits": count, "trials": len(hits), "chance": chance}
     return Finding(stats.binomial_tail(count, len(hits), chance), share(hits), dict(details))
