@@ -38,11 +38,11 @@ def test_a_recorded_step_trains_as_a_plain_one_does(optimiser, original, digits)
 
 
 @pytest.mark.parametrize("scheme", registry.summaries("schemes"))
-def test_a_key_made_on_the_gpu_verifies_on_the_cpu(scheme, original, digits):
+def test_a_key_made_on_the_gpu_verifies_on_the_cpu(scheme, original, rival, digits):
     model, key = netmark.embed(on_gpu(original), digits, scheme, secret=secret(scheme))
     assert model(floats(digits.test.pixels[:2]).cuda()).is_cuda
     assert netmark.verify(model.cpu(), key).outcome == "detected"
-    assert netmark.verify(on_gpu(original), key).outcome != "detected"
+    assert netmark.verify(on_gpu(rival), key).outcome != "detected"
 
 
 @pytest.mark.parametrize("scheme", ["spread", "abstract", "deepmarks"])
@@ -68,4 +68,6 @@ def target(original, digits):
 def test_every_attack_runs(line, target):
     record = scored(line, *target, None)
     assert record.not_applicable is None
-    assert max(point.marked.accuracy for point in record.curve) > 0.5
+    assert max(point.marked.accuracy for point in record.curve) > (
+        0.3 if line.label == "distort, flip" else 0.5
+    )  # digits have a left and a right

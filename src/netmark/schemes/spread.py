@@ -48,9 +48,9 @@ class Spread(Scheme):
         test = job.data.test.sample(5000)
         unmarked, test_logits = Reference.calibrated(job.unmarked, test)
         hard, logits = unmarked.unsure(job.images, key.stream / "pool")
-        plan = survey.plan(unmarked, hard, logits, key.stream)
-        bands = survey.bands(hard, logits, plan, self.carriers, job.data.mirrors)
-        key = self.sealed(key.claiming(**bands.claim(), **plan))
+        key = key.claiming(**survey.plan(unmarked, hard, logits, key.stream))
+        bands = survey.bands(hard, logits, key.claim, self.carriers, job.data.mirrors)
+        key = self.sealed(key.claiming(**bands.claim()))
         if not stats.reaches(self.strictest(key), self.level**3):
             raise NotApplicable(
                 f"These images leave room for only {bands.count} carriers, too few for a verdict. "

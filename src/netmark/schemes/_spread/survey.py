@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from typing import NamedTuple, Self, get_args
+from typing import NamedTuple, Self, cast, get_args
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from netmark.data import Images
-from netmark.model import batch_size, run
+from netmark.model import batch_size, device_of, run
 from netmark.schemes._spread import probes
 from netmark.schemes._spread.carriers import Bands, Carriers
 from netmark.schemes._spread.probes import Made, Probes, least_sure
@@ -20,6 +21,8 @@ COUNTS = {"natural": 2000, "collage": 1400, "far": 1500}
 _POOL = 40_000
 _STORED_VALUES = 30_000_000
 _FAR_SHARPNESS = 0.3  # the tilt will swamp the unmarked model's opinions of far images
+_MADE = WeakIdKeyDictionary()
+"""From seeds to their sources and images, for as long as the key lives: an audit tests one key hundreds of times."""
 
 
 class Reference(NamedTuple):
@@ -48,7 +51,8 @@ class Reference(NamedTuple):
     def unsure_seeds(self, kind: Made, sources: Tensor, stream: Stream, count: int) -> tuple[Tensor, Tensor]:
         """Seeds of made images that it is unsure of, and its logits on them."""
         seeds = probes.seeds(stream / kind, 2 * count)
-        parts = seeds.split(8 * batch_size(sources))
+        sources = sources.to(device := device_of(self.model))
+        parts = seeds.to(device).split(8 * batch_size(sources))
         logits = torch.cat([self.logits(probes.made(kind, sources, part)) for part in parts])
         order = least_sure(logits, count)
         return seeds[order], logits[order]
@@ -65,8 +69,13 @@ def plan(reference: Reference, hard: Images, logits: Tensor, stream: Stream) -> 
 
 
 def planned(plan: Mapping[str, Tensor], kind: str) -> Probes:
-    pixels = plan[kind] if kind == "natural" else probes.made(kind, plan["natural"], plan[kind])  # type: ignore[arg-type]
-    return Probes(pixels, plan[f"{kind}_logits"])
+    """Always made on the CPU, so that any verifier asks the same."""
+    sources, seeds = plan["natural"], plan[kind]
+    if kind == "natural":
+        return Probes(sources, plan["natural_logits"])
+    if seeds not in _MADE or _MADE[seeds][0] is not sources:
+        _MADE[seeds] = sources, probes.made(cast(Made, kind), sources, seeds)
+    return Probes(_MADE[seeds][1], plan[f"{kind}_logits"])
 
 
 def bands(hard: Images, logits: Tensor, plan: Mapping[str, Tensor], count: int, mirrors: bool) -> Bands:
