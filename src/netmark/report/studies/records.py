@@ -3,7 +3,6 @@
 from typing import Literal
 
 from netmark.records import AFFORDABLE_POINTS, AttackRecord, Details, Record, Score
-from netmark.report import groups
 
 FILES = ("report.html", "results.csv", "study.json")
 
@@ -59,7 +58,7 @@ class Trial(Record):
     @property
     def removals(self) -> list[AttackRecord]:
         """The attacks that ran, and that tried to remove the mark."""
-        return [record for record in self.attacks if record.result and not groups.accuses(record)]
+        return [record for record in self.attacks if record.result and not record.accuses]
 
     def attack(self, label: str) -> AttackRecord | None:
         return next((record for record in self.attacks if record.label == label), None)
