@@ -68,30 +68,28 @@ class Views:
     def robustness(self, label: str) -> dict[str, list[Plot]]:
         return self._against_size(RECALL, lambda trial: measures.recall(measures.thesis_stage(trial.attack(label))))
 
-    def curves(self, label: str) -> list[Plot]:
+    def curves(self, label: str) -> dict[str, list[Plot]]:
         """Evidence is drawn only for the schemes that have no recall."""
 
         def along(measure: Callable[[Score], float | None]) -> Points:
             def points(trial: Trial) -> Iterable[tuple[float | None, float | None]]:
-                if (record := trial.attack(label)) and trial.marked and (stages := charts.stages(record)):
+                if not trial.marked or measure(trial.marked) is None:  # an inconclusive stage has no recall either
+                    return
+                if (record := trial.attack(label)) and (stages := charts.stages(record)):
                     if axis in ("epoch", "pruning rate"):
                         yield 0, measure(trial.marked)
                     yield from ((point.at, measure(point.marked)) for point in stages)
 
             return points
 
-        axis = self.attacks[label].axis or ""
+        axis, panels = self.attacks[label].axis or "", self._panels()
         drawn = {
             RECALL: along(measures.recall),
             BITS: along(lambda score: measures.bits(score) if score.verdict.recall is None else None),
             ACCURACY: along(measures.accuracy),
         }
-        return [
-            plot
-            for title, trials in self._panels().items()
-            for scale, points in drawn.items()
-            for plot in _plots({title: trials}, self.scheme, axis, scale, points)
-        ]
+        views = {scale.title: _plots(panels, self.scheme, axis, scale, points) for scale, points in drawn.items()}
+        return {name: plots for name, plots in views.items() if plots}
 
     def evidence(self) -> list[Plot]:
         def points(trial: Trial) -> Iterable[tuple[float, float | None]]:
