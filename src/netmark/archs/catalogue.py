@@ -15,7 +15,7 @@ DEEP: Settings = {
     "shift": 2,
     "flip": True,
 }
-AIR: Settings = DEEP | {"batch": 1024}
+AIR: Settings = DEEP | {"batch": 1024, "rate": 0.025, "weight_decay": 0.1}
 OTHER: Settings = DEEP | {"rate": 2e-3, "batch": 128}
 """For architectures that netmark knows nothing about."""
 
