@@ -22,7 +22,9 @@ from torch import Tensor, nn
 from torchvision.datasets import ImageFolder
 
 import netmark
+from netmark import progress
 from netmark.model import best_device
+from netmark.training.loop import has_bfloat16
 
 CHECKOUT = Path(__file__).resolve().parents[1]
 Loaded = tuple[nn.Module, Callable[[Image.Image], Tensor]]
@@ -63,7 +65,10 @@ class Transformers:
 
         labels = {"id2label": dict(enumerate(classes)), "ignore_mismatched_sizes": True}
         self.save(AutoModelForImageClassification.from_pretrained(name, dtype=torch.float32, **labels), folder)
-        AutoImageProcessor.from_pretrained(name).save_pretrained(folder)
+        processor = AutoImageProcessor.from_pretrained(name)
+        if size != 224:  # for a model that takes any size, such as DINOv2
+            processor = AutoImageProcessor.from_pretrained(name, size={"shortest_edge": size}, crop_size=size)
+        processor.save_pretrained(folder)
 
     def save(self, model: nn.Module, folder: Path) -> None:
         model.save_pretrained(folder)
@@ -91,7 +96,7 @@ def fine_tune(model: nn.Module, photos: Tensor, labels: Tensor, epochs: int, rat
     optimiser = torch.optim.AdamW(model.to(photos.device).train().parameters(), rate)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimiser, rate, total_steps=len(batches))
     for batch in batches:
-        with torch.autocast(photos.device.type, torch.bfloat16, enabled=photos.is_cuda):
+        with torch.autocast(photos.device.type, torch.bfloat16, enabled=has_bfloat16(photos.device)):
             F.cross_entropy(logits(model, photos[batch]), labels[batch]).backward()
         optimiser.step()
         optimiser.zero_grad()
@@ -109,7 +114,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--library", choices=["timm", "transformers"], default="timm")
     parser.add_argument("--model", default="hf-hub:timm/resnet18.a1_in1k", help="a plain timm name starts untrained")
-    parser.add_argument("--size", type=int, default=224, help="for timm")
+    parser.add_argument("--size", type=int, default=224)
     parser.add_argument("--data", required=True, help="the source of the photos")
     parser.add_argument("--photos", type=int, default=5000)
     parser.add_argument("--epochs", type=int, default=4)
@@ -133,7 +138,8 @@ def main() -> None:
         subprocess.run(guide, cwd=out, env=os.environ | path, check=True)
         verdict = netmark.Verdict.model_validate(json.loads((out / "case/record.json").read_bytes())["verdict"])
     else:
-        netmark.embed(out / "model", out / "photos", out=out / "marked", key=out / "owner.key")
+        with progress.showing():
+            netmark.embed(out / "model", out / "photos", out=out / "marked", key=out / "owner.key")
         verdict = netmark.verify(out / "marked", out / "owner.key")
     seconds, test = time.perf_counter() - start, decoded(out / "photos/test", transform)
     scores = [f"{accuracy(library.load(out / name)[0], *test):.2%}" for name in ("model", "marked")]

@@ -12,8 +12,10 @@ from torch import nn
 import netmark
 from netmark import Key, NetmarkError, registry
 from netmark.data import Data, Images, numbered
+from netmark.errors import KeyRejected
 from netmark.schemes import Job
 from netmark.schemes._decoys import Draw, race
+from netmark.schemes._verdicts import scheme_of
 from netmark.streams import Stream
 from netmark.suspects import Suspect, as_suspect
 from netmark.training import Recipe
@@ -131,3 +133,14 @@ def test_labels_copied_from_a_suspect_are_rejected(marked, rival):
     framed = replace(key).keeping(labels=netmark.model.predict(rival, key.extras["triggers"]))
     with pytest.raises(NetmarkError, match="forged"):
         netmark.verify(rival, framed)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "shape"), [("exp-weighting", "excluded", (500, -1)), ("blackmarks", "clusters", (-1, 500, 1))]
+)
+def test_a_claim_shaped_to_count_one_answer_many_times_is_rejected(name, part, shape, marked, original):
+    _, key = marked(name)
+    wide = key.claim[part].view([1 if size == 500 else size for size in shape]).expand(shape)
+    forged = scheme_of(key).sealed(key.claiming(**{part: wide}))
+    with pytest.raises(KeyRejected):
+        netmark.verify(original, forged)

@@ -59,7 +59,7 @@ class PatternScheme(DecoyScheme):
             if len(pool) < self.size:
                 raise NetmarkError(f"Only {len(pool)} training images lie outside the target class. Set size to that.")
             pool = pool[rank[pool.labels].argsort(stable=True)[: self.size]].sample(self.size)
-        return key.claiming(carriers=pool.pixels[: self.size], classes=pool.labels[: self.size])
+        return key.claiming(carriers=pool[: self.size].pixels, classes=pool.labels[: self.size])
 
     def relabelling(self, key: Key, stream: Stream) -> Tensor:
         """For each class, the label that its stamped images get."""

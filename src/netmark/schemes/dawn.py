@@ -52,7 +52,7 @@ class Dawn(Scheme):
         return key
 
     def _own_queries(self, images: Images, key: Key) -> Tensor:
-        found = images.pixels[:0]
+        found = images[:0].pixels
         for turn in range(200):
             pixels = images.sample(500, key.stream / "queries" / turn).pixels
             moved = quantised(augmented(floats(pixels), min(key.shape[1:]) // 8, flip=True))

@@ -11,7 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from netmark import stats
+from netmark import progress, stats
 from netmark.data import Data, Images
 from netmark.errors import KeyRejected, NotApplicable
 from netmark.key import Key
@@ -120,7 +120,9 @@ def _teach(job: Job, key: Key, weights: Tensor, haste: float = 1.0) -> None:
     (scale, near, far), bands = key.extras["strengths"].tolist(), Bands.of(key.claim)
     start, recipe = copy.deepcopy(job.model.state_dict()), job.recipe
     for attempt, share in enumerate((1, 0.6, 0.3)):
-        job.model.load_state_dict(start)
+        if attempt:
+            progress.note("That cost too much accuracy. Starting again with a weaker tilt.")
+            job.model.load_state_dict(start)
         job.recipe = recipe.but(rate=haste * recipe.rate / 2**attempt)
         job.fit(Tilting(job.unmarked, scale, bands, share * weights, near, far, key.claim["ordinary"], haste))
         if not job.overspent():

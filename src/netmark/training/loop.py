@@ -43,7 +43,7 @@ def epochs(
         stopper, images = _EarlyStop(images[:cut], recipe.patience), images[cut:]
     device = device_of(model)
     steps, per_epoch = recipe.steps(len(images)), recipe.steps_per_epoch(len(images))
-    mixed = recipe.mixed_precision and _has_bfloat16(device)
+    mixed = recipe.mixed_precision and has_bfloat16(device)
     batches, rate = _batches(images, recipe, device), torch.zeros((), device=device)
 
     def learn(pixels: Tensor, labels: Tensor) -> Tensor:
@@ -105,7 +105,7 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _has_bfloat16(device: torch.device) -> bool:
+def has_bfloat16(device: torch.device) -> bool:
     """In hardware, that is. Emulated, it is slower than float32."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
