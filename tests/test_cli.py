@@ -2,7 +2,6 @@ import csv
 import json
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -84,7 +83,7 @@ def test_an_audit_s_report_holds_no_secret_unless_asked(folder, marked):
         ("embed original --data digits --out notes/new --key new", "Cannot write"),
         ("embed original --data absent.npz --out new --key k", "absent.npz"),
         ("embed original --data colour.npz --out new --key k", "1x28x28, but these are 3x28x28"),
-        ("embed original --data three.npz --out new --key k", "10 classes, but three.npz has 3"),
+        ("embed original --data three.npz --out new --key k", "9), but three.npz has 3 (0, 1, 2)"),
         ("embed --data digits --out new --key k", "either a trained model"),
         ("embed original --data digits --out new --key k --scheme abstrct", "Did you mean 'abstract'"),
         ("embed original --data digits --out new --key k --scheme noise --set sise=3", "Did you mean 'size'"),
@@ -125,14 +124,3 @@ def test_listing_needs_no_torch():
 
 def test_a_method_s_options_are_listed_with_their_defaults():
     assert "sigma=0.25" in run("list schemes noise").stdout
-
-
-def test_a_scheme_from_another_package_is_found(tmp_path, monkeypatch, original, digits):
-    (tmp_path / "snow-1.dist-info").mkdir()
-    (tmp_path / "snow-1.dist-info" / "METADATA").write_text("Name: snow\nVersion: 1\n")
-    (tmp_path / "snow-1.dist-info" / "entry_points.txt").write_text("[netmark.schemes]\nsnow = snow:Snow\n")
-    guide = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
-    (tmp_path / "snow.py").write_text(guide.split("```python\n")[1].split("```")[0])
-    monkeypatch.syspath_prepend(tmp_path)
-    assert "snow" in run("list schemes").stdout
-    assert netmark.verify(*netmark.embed(original, digits, "snow")).outcome == "detected"

@@ -9,6 +9,7 @@ import netmark
 from netmark import NetmarkError
 from netmark.data import floats
 from netmark.io import models
+from netmark.schemes._served import weights_of
 from netmark.training import Recipe, fit, seeded
 
 
@@ -31,14 +32,15 @@ def homemade(digits):
 
 
 @pytest.mark.parametrize("name", [row["name"] for row in netmark.list("schemes")])
-def test_any_module_is_marked_and_left_unchanged(name, homemade, digits):
+def test_any_module_is_marked_and_left_unchanged(name, homemade, rival, digits):
     before = copy.deepcopy(homemade.state_dict())
     pair = floats(digits.train.pixels).numpy(), digits.train.labels.numpy()
     model, key = netmark.embed(homemade, pair, name, secret=secret(name), budget=5)
-    assert type(model) is Homemade
+    assert type(weights_of(model)) is Homemade
     assert not any(tensor.requires_grad for tensor in model.parameters())
     assert all(torch.equal(tensor, before[part]) for part, tensor in homemade.state_dict().items())
-    assert (netmark.verify(model, key).outcome, netmark.verify(homemade, key).outcome) == ("detected", "not-detected")
+    honest = rival if name == "ipguard" else homemade  # a fingerprint identifies the model as it was
+    assert (netmark.verify(model, key).outcome, netmark.verify(honest, key).outcome) == ("detected", "not-detected")
 
 
 @pytest.mark.parametrize(("name", "trains_first"), [("content", False), ("frontier", True)])

@@ -22,7 +22,7 @@ class Ingrain(RandomLabelScheme):
     name = "ingrain"
     family = "static"
 
-    weight: float = Field(2.0, ge=0, description="Lambda: the weight of the ingrainer's loss.")
+    weight: float = Field(1.0, ge=0, description="Lambda: the weight of the ingrainer's loss.")
     temperature: float = Field(10, ge=1, description="Softens the model's scores before they meet the ingrainer's.")
 
     def claim(self, job: Job, key: Key) -> Key:
