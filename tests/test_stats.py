@@ -35,12 +35,6 @@ def test_trials_needed_is_the_fewest_that_reach_the_level(classes, alpha):
     assert not stats.reaches(stats.binomial_tail(needed - 1, needed - 1, 1 / classes), alpha)
 
 
-@given(st.integers(1, 400), st.floats(0.5, 1))
-def test_hoeffding_never_claims_more_than_the_exact_tail(count, share):
-    agree = math.ceil(share * count)
-    assert stats.hoeffding_tail((2 * agree - count) / count**0.5) >= stats.binomial_tail(agree, count, 0.5) - 1e-9
-
-
 @given(st.floats(-300, 0))
 def test_written_p_values_round_up(log10_p):
     assert log10_p - 1e-6 <= math.log10(float(stats.written(log10_p))) <= log10_p + 0.05

@@ -26,11 +26,6 @@ def binomial_tail(hits: int, trials: int, chance: float) -> float:
     return min(0.0, (top + math.log(math.fsum(math.exp(term - top) for term in terms))) / math.log(10))
 
 
-def hoeffding_tail(z: float) -> float:
-    """log10 of a bound on the probability that a unit-norm sum of independent fair signs reaches `z`."""
-    return -z * z / 2 / math.log(10) if z > 0 else 0.0
-
-
 def signed_sum_tails(weights: NDArray[np.int64], sums: NDArray[np.int64]) -> NDArray[np.float64]:
     """log10 of the exact probability that the weights, under independent fair signs, add up to at least each sum."""
     sizes = np.sort(np.abs(weights[weights != 0]))

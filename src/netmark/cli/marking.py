@@ -83,6 +83,10 @@ def embed(
         "recipients": made.recipients,
     }
     lines = [f"Marked with {made.scheme}, saved, reloaded and verified."]
+    if made.scheme == "dawn":
+        lines = [
+            "The key is saved and verified. The saved weights carry no mark: dawn marks the answers that you serve."
+        ]
     if recipients:
         result |= {
             "accuracy": min(marked.accuracies.values()),

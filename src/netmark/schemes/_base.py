@@ -148,13 +148,13 @@ class Scheme(Options):
         """The share of triggers answered with the key's label, where the scheme has triggers."""
         return None
 
-    def challenged(self, suspect: Suspect, key: Key, alpha: float, challenge: Challenge) -> Finding:
-        """`test`, on the verifier's terms."""
-        raise NotApplicable(f"A {self.name} key can be tested only on its own triggers. Verify without that option.")
-
     def examine(self, suspect: Suspect, key: Key, alpha: float, challenge: Challenge | None = None) -> Finding:
         """Is it the owner's and, if so, whose copy? Each answer is wrong with probability at most `alpha`."""
-        finding = self.challenged(suspect, key, alpha, challenge) if challenge else self.test(suspect, key, alpha)
+        if challenge:
+            raise NotApplicable(
+                f"A {self.name} key can be tested only on its own triggers. Verify without that option."
+            )
+        finding = self.test(suspect, key, alpha)
         if key.recipients and stats.reaches(finding.log10_p, alpha):
             return finding.tracing(self.traces(suspect, key), alpha)
         return finding
