@@ -172,9 +172,7 @@ class Scheme(Options):
 
     def embed_again(self, job: Job, key: Key) -> None:
         """Put a finished key's mark into the unmarked `job.model`, so that more copies can be made."""
-        if "triggers" not in key.extras:
-            raise NotApplicable(f"A {self.name} key cannot take more recipients. Embed again with a new key.")
-        job.fit(_recipients.Tracing(job.model, None, Images(key.extras["triggers"], key.extras["labels"])))
+        raise NotApplicable(f"A {self.name} key cannot take more recipients. Embed again with a new key.")
 
     @abstractmethod
     def embed(self, job: Job, key: Key) -> Key:

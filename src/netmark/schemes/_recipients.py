@@ -8,11 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from netmark import pictures, stats
-from netmark.data import Images, floats
+from netmark.data import Images
 from netmark.key import Key
 from netmark.model import device_of, predict
 from netmark.suspects import Suspect
 from netmark.training import Objective
+from netmark.training.objective import picked
 
 _COUNT = 200
 _PER_STEP = 48
@@ -56,6 +57,6 @@ class Tracing(Objective):
 
     def loss(self, model: nn.Module, pixels: Tensor, labels: Tensor) -> Tensor:
         for images, count in self.sets:
-            chosen = images[torch.randint(len(images), (count,), device=images.labels.device)].to(pixels.device)
-            pixels, labels = torch.cat([pixels, floats(chosen.pixels)]), torch.cat([labels, chosen.labels])
+            more, wanted = picked(images, count, pixels.device)
+            pixels, labels = torch.cat([pixels, more]), torch.cat([labels, wanted])
         return self.task_loss(model(pixels), labels)

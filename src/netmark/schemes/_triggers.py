@@ -11,13 +11,14 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from netmark import stats
-from netmark.data import Data, Images, floats
+from netmark.data import Data, Images
 from netmark.errors import KeyRejected, NetmarkError
 from netmark.key import Key
 from netmark.model import device_of
 from netmark.schemes._base import Finding, Job, Scheme
 from netmark.suspects import Suspect
 from netmark.training import Objective
+from netmark.training.objective import picked
 
 MOST_TRIGGERS = 100_000
 
@@ -46,11 +47,6 @@ class Carrying(Objective):
             parts.append(picked(self.look_alikes, self.per_step, pixels.device))
         all_pixels, all_labels = map(torch.cat, zip(*parts, strict=True))
         return self.task_loss(model(all_pixels), all_labels)
-
-
-def picked(images: Images, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    chosen = images[torch.randint(len(images), (count,), device=images.labels.device)]
-    return floats(chosen.pixels.to(device)), chosen.labels.to(device)
 
 
 def take_out(job: Job, index: Tensor) -> Images:

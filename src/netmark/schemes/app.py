@@ -20,9 +20,10 @@ from netmark.key import Key
 from netmark.model import evaluating
 from netmark.schemes._base import Job
 from netmark.schemes._patterns import PatternScheme, Stamp
-from netmark.schemes._triggers import Carrying, picked
+from netmark.schemes._triggers import Carrying
 from netmark.streams import Stream
 from netmark.training import Objective
+from netmark.training.objective import picked
 
 _CLEAN = 64  # images whose batch statistics the triggers share
 

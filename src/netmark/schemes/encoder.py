@@ -16,8 +16,9 @@ from netmark.data import Images, floats, quantised
 from netmark.key import Key
 from netmark.model import device_of, run
 from netmark.schemes._base import Job
-from netmark.schemes._triggers import MOST_TRIGGERS, RandomLabelScheme, picked, take_out
+from netmark.schemes._triggers import MOST_TRIGGERS, RandomLabelScheme, take_out
 from netmark.training import Objective, fit
+from netmark.training.objective import picked
 
 
 class Encoder(RandomLabelScheme):

@@ -19,9 +19,10 @@ from netmark.model import device_of, evaluating, layers_in_order, tapped
 from netmark.schemes._adversarial import ascended
 from netmark.schemes._base import Job
 from netmark.schemes._decoys import MOST_VALUES
-from netmark.schemes._triggers import Carrying, picked
+from netmark.schemes._triggers import Carrying
 from netmark.schemes.unrelated import Unrelated
 from netmark.training import Objective
+from netmark.training.objective import picked
 
 _GROUP = 16
 _STEP = 0.01

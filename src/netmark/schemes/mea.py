@@ -21,10 +21,11 @@ from netmark.key import Key
 from netmark.schemes._base import Finding, Job
 from netmark.schemes._choices import choice_tail
 from netmark.schemes._decoys import MOST_VALUES
-from netmark.schemes._triggers import Carrying, TriggerScheme, picked, share
+from netmark.schemes._triggers import Carrying, TriggerScheme, share
 from netmark.streams import Stream
 from netmark.suspects import Suspect
 from netmark.training import Objective
+from netmark.training.objective import picked
 
 _FRESH = 12_000  # composites that training draws from, beside the triggers
 

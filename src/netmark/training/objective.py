@@ -4,8 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import ClassVar
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+
+from netmark.data import Images, floats
 
 
 class Objective:
@@ -43,3 +46,9 @@ class Objective:
     def attached(self, model: nn.Module) -> Iterator[None]:
         """Change the model for the time of training, and leave an ordinary model afterwards."""
         yield
+
+
+def picked(images: Images, count: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Images drawn at random, as an objective adds them to a batch."""
+    chosen = images[torch.randint(len(images), (count,), device=images.labels.device)]
+    return floats(chosen.pixels.to(device)), chosen.labels.to(device)
