@@ -1,4 +1,6 @@
 import hashlib
+import itertools
+import secrets
 from functools import cache
 
 import pytest
@@ -16,10 +18,21 @@ def secret(name):
     return hashlib.sha256(str(name).encode()).digest()
 
 
+@pytest.fixture(autouse=True)
+def seeded_secrets(request, monkeypatch):
+    """Each fresh secret differs from the last, and is the same in every run, so that no test fails by a key's luck."""
+    numbers, fresh = itertools.count(), secrets.token_bytes
+    name = request.node.nodeid.partition("@")[0]
+    monkeypatch.setattr(
+        secrets, "token_bytes", lambda size: secret((name, next(numbers))) if size == 32 else fresh(size)
+    )
+
+
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    (folder := tmp_path_factory.mktemp("cache")).joinpath("study-secret").write_bytes(secret("study"))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("NETMARK_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("NETMARK_CACHE", str(folder))
         yield
 
 

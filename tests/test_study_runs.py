@@ -78,7 +78,7 @@ def test_results_are_those_of_the_kept_models(unbroken, digits):
     found = reported(unbroken)
     keys = {str(netmark.Key.load(path).options["size"]): path for path in unbroken.glob("private/steps/*/owner.key")}
     stages = {
-        (row["size"], row["at"], row["model"]): (float(row["accuracy"]), float(row["recall"]))
+        (row["size"], row["at"], row["model"]): (float(row["accuracy"]), row["recall"])
         for row in rows(unbroken)
         if row["attack"] == "prune"
     }
@@ -88,7 +88,8 @@ def test_results_are_those_of_the_kept_models(unbroken, digits):
         assert float(row["log10_p"]) == netmark.verify(model, key).log10_p < -6
         assert float(row["test_accuracy"]) == netmark.accuracy(model, digits)
         pruned = netmark.attack(model, "prune", digits, rate=0.9)
-        assert stages[size, "0.9", "marked"] == (pruned.accuracy, netmark.verify(pruned.model, key).recall)
+        recall = netmark.verify(pruned.model, key).recall  # none, where pruning left too little to test
+        assert stages[size, "0.9", "marked"] == (pruned.accuracy, "" if recall is None else str(recall))
         assert {row["outcome"] for (_, _, model), row in found.items() if model == "control"} == {"not-detected"}
     assert "Set size to at least" in found["3", "baseline", "marked"]["message"]
 
