@@ -1,7 +1,9 @@
 """Labelled images: 8-bit, NCHW, decoded once."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from math import prod
 
 import numpy as np
@@ -52,6 +54,14 @@ class Images:
         if isinstance(self._pixels, Tensor):
             return iter(self._pixels.split(size))
         return map(self.take, torch.arange(len(self)).split(size))
+
+    @cached_property
+    def digest(self) -> str:
+        """SHA-256 of the labels and pixels."""
+        digest = hashlib.sha256(self.labels.cpu().contiguous().numpy().data)
+        for pixels in self.batches(max(1, SMALL_BYTES // prod(self.shape))):
+            digest.update(pixels.cpu().contiguous().numpy().data)
+        return digest.hexdigest()
 
     def relabelled(self, labels: Tensor) -> "Images":
         return Images(self._pixels, labels)

@@ -1,7 +1,6 @@
 """Marking a model."""
 
 import copy
-import secrets
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast, overload
@@ -21,7 +20,7 @@ from netmark.key import Key
 from netmark.model import unfrozen
 from netmark.owner import copies
 from netmark.owner.acceptance import accepted, check_saved
-from netmark.owner.training import adjusted, untrained
+from netmark.owner.training import adjusted, checkpointed, untrained
 from netmark.owner.verifying import KeyLike, as_key
 from netmark.schemes import Job, Scheme
 from netmark.schemes._base import Loop
@@ -67,7 +66,7 @@ def embed(
     method = _scheme(scheme, options, known)
     _check_request(model, data, arch, out, key, budget, secret, adding=known is not None)
     adjusted(Recipe(), epochs, settings)
-    with seeded(seed):
+    with seeded(seed), checkpointed(out, str(key), method) as resumable:
         marked: nn.Module
         if model is None:
             marked, loaded = untrained(cast(DescriptionLike, arch), data)
@@ -102,16 +101,17 @@ def embed(
                 copies.check_unmarked(job, known)
                 method.embed_again(job, known)
             else:
-                blank = blank_key(method, marked, loaded, secret or secrets.token_bytes(32), trained=trained)
+                blank = blank_key(method, marked, loaded, secret or resumable.secret(), trained=trained)
                 known = accepted(method, job, method.embed(job, blank))
+        resumable.forget_secret()
         if names:
             return copies.issue(method, job, known, names, out, None if isinstance(key, Key) else key)
 
-    if key is not None and not isinstance(key, Key):
-        known.save(key)
-        if out is not None:
-            models.save(job.model, out)
-            check_saved(method, job.model, out, Key.load(key))
+        if key is not None and not isinstance(key, Key):
+            known.save(key)
+            if out is not None:
+                models.save(job.model, out)
+                check_saved(method, job.model, out, Key.load(key))
     return (job.model if isinstance(model, nn.Module) else job.model.cpu()), known
 
 

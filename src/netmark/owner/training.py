@@ -1,6 +1,8 @@
 """Training an unmarked model."""
 
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
 from typing import Any
 
 from netmark import files, progress
@@ -8,11 +10,12 @@ from netmark.archs.building import create, recipe_for
 from netmark.archs.description import DescriptionLike, read
 from netmark.data import Data
 from netmark.io import models
-from netmark.io.datasets import DataLike, load_data
+from netmark.io.datasets import DataLike, cache, load_data
 from netmark.io.pairing import load_pair
 from netmark.model import Classifier, best_device
 from netmark.model import accuracy as accuracy_on
 from netmark.training import Recipe, fit, seeded
+from netmark.training.checkpoints import Resumable, resuming
 
 
 def train(
@@ -29,14 +32,21 @@ def train(
     if out is not None:
         files.check_target(out)
         files.check_apart(out, data=data, description=arch)
-    with seeded(seed):
+    with seeded(seed), checkpointed(out):
         model, loaded = untrained(arch, data)
         plan = adjusted(recipe_for(model, loaded, recipe), epochs, settings)
         progress.note(f"Training {model.spec.arch} on {loaded.name}")
         fit(model, loaded.train, plan)
-    if out is not None:
-        models.save(model, out)
+        if out is not None:
+            models.save(model, out)
     return model.cpu()
+
+
+def checkpointed(out: files.PathLike | None, *facts: object) -> AbstractContextManager[Resumable]:
+    """Checkpoints for a job that writes `out`. They may hold a secret, so they stay in the user's own cache."""
+    if out is None:
+        return resuming(None)
+    return resuming(cache.folder() / "checkpoints", Path(out).expanduser().resolve(), *facts)
 
 
 def untrained(arch: DescriptionLike, data: DataLike) -> tuple[Classifier, Data]:

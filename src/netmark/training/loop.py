@@ -1,6 +1,5 @@
 """The training loop. Embedding, fine-tuning, stealing and autoencoders all run through it."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from netmark.data import Images, floats
 from netmark.errors import Diverged
 from netmark.model import M, device_of, run
 from netmark.training.augment import augmented
+from netmark.training.checkpoints import Checkpoint
 from netmark.training.objective import Objective
 from netmark.training.optimiser import Optimiser
 from netmark.training.recipe import Recipe
@@ -36,15 +36,15 @@ def epochs(
     """Train `model` in place, pausing after each epoch with the model in eval mode."""
     objective = objective or Objective()
     objective.smoothing = recipe.smoothing
-    stopper = None
+    validation = None
     if recipe.patience:
         images = images.sample(len(images))
         cut = max(1, len(images) // 10)
-        stopper, images = _EarlyStop(images[:cut], recipe.patience), images[cut:]
+        validation, images = images[:cut], images[cut:]
     device = device_of(model)
     steps, per_epoch = recipe.steps(len(images)), recipe.steps_per_epoch(len(images))
     mixed = recipe.mixed_precision and has_bfloat16(device)
-    batches, rate = _batches(images, recipe, device), torch.zeros((), device=device)
+    batches, rate = _Batches(images, recipe.batch, device), torch.zeros((), device=device)
 
     def learn(pixels: Tensor, labels: Tensor) -> Tensor:
         batch = augmented(floats(pixels), recipe.shift, recipe.flip)
@@ -54,18 +54,26 @@ def epochs(
         optimiser.step(rate)
         return loss.detach()
 
+    def state() -> list[Tensor]:
+        parts = [*model.parameters(), *model.buffers(), *objective.state(), *optimiser.state(), batches.order]
+        return parts + (stopper.state() if stopper else [])
+
+    checkpoint = Checkpoint(state, images, recipe, device)
     replays = device.type == "cuda" and steps >= _WORTH_RECORDING and objective.replayable and can_replay(model)
     advance: Callable[[Tensor, Tensor], Tensor] = Replayed(learn, device) if replays else learn
     with objective.attached(model):
         trained = [*model.parameters(), *objective.parameters()]
         optimiser = Optimiser(trained, recipe, torch.bfloat16 if mixed else torch.float32)
+        stopper = validation and _EarlyStop(model, validation, recipe.patience)
         for step in progress.track(range(steps), title, steps):
+            if step < checkpoint.done:
+                continue
             epoch, place = divmod(step, per_epoch)
             if place == 0:
                 model.train()
             objective.progress = (step + 0.5) / steps
             rate.fill_(recipe.rate_at(objective.progress, epoch))
-            loss = advance(*next(batches))
+            loss = advance(*batches.at(place))
 
             epoch_ends = place + 1 == per_epoch or step + 1 == steps
             if (epoch_ends or step % _CHECK_EVERY == 0) and not _finite([loss, *trained]):
@@ -76,20 +84,29 @@ def epochs(
             if epoch_ends:
                 model.eval()
                 yield epoch + 1
-                if stopper and stopper.gives_up(model):
+                if stopper and stopper.gives_up():
                     break
+            checkpoint.passed(step + 1, loss)
+        checkpoint.finished(steps)
         if stopper:
-            model.load_state_dict(stopper.best)
+            stopper.restore_best()
+        model.eval()
 
 
-def _batches(images: Images, recipe: Recipe, device: torch.device) -> Iterator[tuple[Tensor, Tensor]]:
+class _Batches:
     """Full batches of 8-bit pixels and labels on the device, shuffled anew for each epoch."""
-    if images.in_memory and (device.type != "cuda" or images.pixels.nbytes < torch.cuda.mem_get_info(device)[0] // 2):
-        images = images.to(device)
-    while True:
-        order = torch.randperm(len(images), device=images.labels.device)
-        for index in order.split(recipe.batch)[: recipe.steps_per_epoch(len(images))]:
-            yield images.take(index).to(device), images.labels.index_select(0, index).to(device)
+
+    def __init__(self, images: Images, size: int, device: torch.device) -> None:
+        room = torch.cuda.mem_get_info(device)[0] // 2 if device.type == "cuda" else math.inf
+        self.images = images.to(device) if images.in_memory and images.pixels.nbytes < room else images
+        self.size, self.device = size, device
+        self.order = torch.arange(len(images), device=self.images.labels.device)
+
+    def at(self, place: int) -> tuple[Tensor, Tensor]:
+        if place == 0:
+            self.order = torch.randperm(len(self.order), device=self.order.device)
+        index = self.order[place * self.size : (place + 1) * self.size]
+        return self.images.take(index).to(self.device), self.images.labels.index_select(0, index).to(self.device)
 
 
 @torch.no_grad()
@@ -115,14 +132,26 @@ def has_bfloat16(device: torch.device) -> bool:
 class _EarlyStop:
     """Remembers the weights with the lowest validation loss."""
 
-    def __init__(self, validation: Images, patience: int) -> None:
-        self.validation, self.patience = validation, patience
-        self.lowest, self.waited = math.inf, 0
-        self.best: dict[str, Tensor] = {}
+    def __init__(self, model: nn.Module, validation: Images, patience: int) -> None:
+        self.model, self.validation, self.patience = model, validation, patience
+        self.lowest, self.waited = torch.tensor(math.inf), torch.tensor(0)
+        self.best = [tensor.detach().clone() for tensor in self._weights()]
 
-    def gives_up(self, model: nn.Module) -> bool:
-        loss = float(F.cross_entropy(run(model, self.validation), self.validation.labels))
+    def state(self) -> list[Tensor]:
+        return [self.lowest, self.waited, *self.best]
+
+    def gives_up(self) -> bool:
+        loss = F.cross_entropy(run(self.model, self.validation), self.validation.labels)
         self.waited += 1
-        if loss < self.lowest or not self.best:
-            self.lowest, self.waited, self.best = loss, 0, copy.deepcopy(model.state_dict())
-        return self.waited >= self.patience
+        if loss < self.lowest or self.lowest.isinf():
+            self.lowest, self.waited = loss, torch.tensor(0)
+            self.best = [tensor.detach().clone() for tensor in self._weights()]
+        return int(self.waited) >= self.patience
+
+    @torch.no_grad()
+    def restore_best(self) -> None:
+        for tensor, best in zip(self._weights(), self.best, strict=True):
+            tensor.copy_(best)
+
+    def _weights(self) -> list[Tensor]:
+        return [*self.model.parameters(), *self.model.buffers()]

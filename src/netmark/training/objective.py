@@ -42,6 +42,10 @@ class Objective:
         """What is trained beside the model."""
         return []
 
+    def state(self) -> list[Tensor]:
+        """Every tensor of its own that training changes. Checkpoints hold these."""
+        return [*self.parameters()]
+
     @contextmanager
     def attached(self, model: nn.Module) -> Iterator[None]:
         """Change the model for the time of training, and leave an ordinary model afterwards."""

@@ -21,16 +21,20 @@ class Optimiser:
         self.recipe, self.low_precision = recipe, low_precision
         self.parameters = [tensor for tensor in parameters if tensor.requires_grad]
         self.means = {tensor: torch.zeros_like(tensor) for tensor in self.parameters}
-        self.squares = {tensor: torch.zeros_like(tensor) for tensor in self.parameters if recipe.optimiser != "sgd"}
-        self.counts = {tensor: torch.zeros((), device=tensor.device) for tensor in self.parameters}
+        self.matrices = {tensor for tensor in self.parameters if recipe.optimiser == "muon" and _is_matrix(tensor)}
+        adaptive = [tensor for tensor in self.parameters if recipe.optimiser != "sgd" and tensor not in self.matrices]
+        self.squares = {tensor: torch.zeros_like(tensor) for tensor in adaptive}
+        self.counts = {tensor: torch.zeros((), device=tensor.device) for tensor in adaptive}
+
+    def state(self) -> list[Tensor]:
+        return [*self.means.values(), *self.squares.values(), *self.counts.values()]
 
     @torch.no_grad()
     def step(self, rate: Tensor) -> None:
         """Apply the gradients and clear them. The rate is a tensor, so that a recorded step can follow a schedule."""
         grads = {tensor: tensor.grad for tensor in self.parameters if tensor.grad is not None}
-        if self.recipe.optimiser == "muon":
-            for tensor in [tensor for tensor in grads if _is_matrix(tensor)]:
-                self._muon(tensor, grads.pop(tensor), rate)
+        for tensor in [tensor for tensor in grads if tensor in self.matrices]:
+            self._muon(tensor, grads.pop(tensor), rate)
         (self._sgd if self.recipe.optimiser == "sgd" else self._adam)(list(grads), list(grads.values()), rate)
         for tensor in self.parameters:
             tensor.grad = None
