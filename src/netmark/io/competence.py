@@ -29,11 +29,18 @@ def examined(model: nn.Module, data: Data) -> tuple[Images, Tensor]:
     return sample, predict(model, sample)
 
 
+def beyond_luck(hits: int, labels: Tensor, log10_choices: float = 0.0) -> bool:
+    """Whether always naming the commonest class would hardly do as well, even as the best of so many tries."""
+    return stats.reaches(stats.binomial_tail(hits, len(labels), _guessing(labels)) + log10_choices, 0.01)
+
+
 def beats_guessing(answers: Tensor, labels: Tensor) -> bool:
-    hits = int((answers == labels).sum())
-    guessing = int(torch.bincount(labels).max()) / len(labels)
-    likely_luck = not stats.reaches(stats.binomial_tail(hits, len(labels), guessing), 0.01)
-    return not likely_luck and hits / len(labels) > min(3 * guessing, guessing + 0.15 * (1 - guessing))
+    hits, guessing = int((answers == labels).sum()), _guessing(labels)
+    return beyond_luck(hits, labels) and hits / len(labels) > min(3 * guessing, guessing + 0.15 * (1 - guessing))
+
+
+def _guessing(labels: Tensor) -> float:
+    return int(torch.bincount(labels).max()) / len(labels)
 
 
 def mix_ups(answers: Tensor, labels: Tensor, classes: tuple[str, ...]) -> str:

@@ -13,6 +13,7 @@ from torch import Tensor
 from netmark import stats
 from netmark.data import Images
 from netmark.errors import Inconclusive
+from netmark.io.competence import beyond_luck
 from netmark.suspects.base import Suspect
 from netmark.suspects.forms import Form
 from netmark.suspects.labelling import Labelling
@@ -118,9 +119,7 @@ class AlignedSuspect(Suspect):
 
 
 def _above_chance(trial: _Trial, images: Images) -> bool:
-    guessing = int(torch.bincount(images.labels).max()) / len(images)
-    tail = stats.binomial_tail(int(trial.right.sum()), len(images), guessing)
-    return stats.reaches(tail + trial.labelling.log10_choices, _LUCK)
+    return beyond_luck(int(trial.right.sum()), images.labels, trial.labelling.log10_choices)
 
 
 def _replaces(trial: _Trial, best: _Trial) -> bool:
