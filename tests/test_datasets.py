@@ -212,7 +212,7 @@ def test_tensor_dataset_and_bare_tensor(x, y):
 
 
 def test_an_endless_dataset_stops_at_the_limit(x, monkeypatch):
-    monkeypatch.setattr("netmark.io.datasets.source.MAX_BYTES", 10**5)
+    monkeypatch.setattr("netmark.memory.MOST_BYTES", 10**5)
     refused(Streamed(iter(lambda: (x[0], 1), None)), "limit")
 
 
@@ -252,7 +252,7 @@ def test_bad_npz(x, y, tmp_path, monkeypatch):
     with zipfile.ZipFile("other.npz", "w") as archive:
         archive.writestr("x", "not an array")
     refused("other.npz", "images")
-    monkeypatch.setattr("netmark.io.datasets.source.MAX_BYTES", 1000)
+    monkeypatch.setattr("netmark.memory.MOST_BYTES", 1000)
     refused("bad.npz", "limit")
 
 
@@ -278,6 +278,29 @@ def test_bad_idx(x, y, tmp_path):
     for content, message in [(idx(x)[:-1], "promises"), (idx(y), "not an IDX"), (idx(x)[:4] + b"\xff" * 12, "limit")]:
         (tmp_path / "train-images-idx3-ubyte").write_bytes(content)
         refused(tmp_path, message)
+
+
+SIDES = st.sampled_from([0, 1, 2, 3, 6, 2**16, 2**32 - 1])
+
+
+@settings(quick, max_examples=100)
+@given(sides=st.tuples(SIDES, SIDES, SIDES), labels=st.binary(max_size=6), packed=st.booleans(), cut=st.integers(0, 1))
+def test_any_idx_header_gives_its_images_or_our_error(tmp_path, sides, labels, packed, cut):
+    count, height, width = sides
+    pixels = bytes(min(count * height * width, 999))[cut:]
+    (folder := tmp_path / str(packed)).mkdir(exist_ok=True)
+    for name, content in [
+        ("images-idx3", struct.pack(">4I", 0x803, *sides) + pixels),
+        ("labels-idx1", struct.pack(">2I", 0x801, count) + labels.ljust(min(count, 9), b"\1")[:count]),
+    ]:
+        (folder / f"train-{name}-ubyte{'.gz' * packed}").write_bytes(gzip.compress(content) if packed else content)
+    try:
+        assert load_pixels(folder, GREY).shape == (count, *GREY)
+        data = load_data(folder)
+    except NetmarkError as error:
+        assert "\n" not in str(error)
+    else:
+        assert (len(data.train + data.test), data.shape, cut) == (count, (1, height, width), 0)
 
 
 @quick

@@ -112,7 +112,7 @@ def test_bad_layouts(tmp_path):
     fill(tmp_path, {"train/cat": 1, "train/dog": 2})
     with pytest.raises(NetmarkError, match=r"\(dogs\) are not among the training classes \(cat, dog\)"):
         load_data(tmp_path)
-    with pytest.raises(NetmarkError, match="limit is 64 GiB"):
+    with pytest.raises(NetmarkError, match="would take 167 GiB of memory, and the limit is"):
         load_pixels(tmp_path, (3, 10**5, 10**5))
 
 

@@ -9,6 +9,7 @@ import safetensors.torch
 from pydantic import ValidationError
 from torch import Tensor
 
+from netmark import memory
 from netmark.errors import NetmarkError, first_line
 from netmark.records import Record
 
@@ -43,11 +44,12 @@ def unpack(path: Path, kind: str) -> tuple[dict[str, str], dict[str, Tensor]]:
     """The metadata and tensors of a file that the user gave as a `kind`."""
     if not path.is_file():
         raise NetmarkError(f"There is no {kind} file at {path}. Check the path.")
+    memory.check(path.stat().st_size, path, "Check the path, or use a larger machine.")
     try:
-        with safetensors.safe_open(path, "pt") as file:
+        with memory.explained(f"read {path}"), safetensors.safe_open(path, "pt") as file:
             # The copies outlive any later change to the mapped file.
             return file.metadata() or {}, {name: file.get_tensor(name).clone() for name in file.keys()}  # noqa: SIM118
-    except (safetensors.SafetensorError, OSError) as error:
+    except (safetensors.SafetensorError, OSError, RuntimeError, TypeError) as error:
         raise NetmarkError(
             f"{path} is not a netmark {kind}, or it is truncated or damaged ({first_line(error)}). "
             "Check the path, or restore the file from a copy."

@@ -8,15 +8,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, StringConstraints, field_validator, model_validator
 
+from netmark import labelmap
 from netmark.data import Shape, numbered
 from netmark.errors import NetmarkError, first_line
 from netmark.files import PathLike
 from netmark.framing import Framing, Interpolation
 from netmark.model import Spec
-from netmark.options import Options
+from netmark.options import Options, field_name
 from netmark.records import Details
 
 MAX_SIDE = 4096
+MAX_CHANNELS = 64
 MAX_CONFIG_BYTES = 32 * 2**20
 
 DescriptionLike = PathLike | Mapping[str, Any]
@@ -29,7 +31,7 @@ resize = 256                  # the shorter side, before the centre is cut out; 
 interpolation = "bilinear"
 mean = [0.485, 0.456, 0.406]  # one value for each channel
 std = [0.229, 0.224, 0.225]
-classes = ["cat", "dog"]      # optional, in the order of the outputs"""
+classes = ["cat", "dog"]      # optional, in the order of the outputs; or the path of a labels file"""
 
 
 class Description(Options):
@@ -41,7 +43,7 @@ class Description(Options):
     resize: Size | None = None
     interpolation: Interpolation = "bilinear"
     rounding: Literal["even", "down"] = "even"
-    mean: tuple[float, ...] = Field((), max_length=64)
+    mean: tuple[float, ...] = Field((), max_length=MAX_CHANNELS)
     std: tuple[PositiveFloat, ...] = ()
     classes: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
 
@@ -61,7 +63,7 @@ class Description(Options):
     @field_validator("mean", "std", mode="before")
     @classmethod
     def _one_channel(cls, values: Any) -> Any:
-        return [values] if isinstance(values, int | float) else values
+        return [values] if isinstance(values, int | float | str) else values
 
     @model_validator(mode="after")
     def _whole(self) -> Self:
@@ -71,10 +73,15 @@ class Description(Options):
             raise ValueError("mean and std each take one value for each channel")
         if max(*pair(self.size or 0), *pair(self.resize or 0)) > MAX_SIDE:
             raise ValueError(f"size and resize are limited to {MAX_SIDE} pixels a side")
+        check_classes(len(self.classes))
         return self
 
     @classmethod
     def of(cls, spec: Spec) -> Self:
+        if spec.shape[0] > MAX_CHANNELS:
+            raise NetmarkError(
+                f"The model takes {spec.shape[0]:,} channels, and the limit is {MAX_CHANNELS}. Check it."
+            )
         fields = spec.model_dump(exclude={"shape", "framing"}) | spec.framing.model_dump()
         for name in ("mean", "std"):
             fields[name] *= spec.shape[0] // (len(fields[name]) or 1)
@@ -121,6 +128,11 @@ def undescribed(arch: str = "") -> NetmarkError:
     )
 
 
+def check_classes(count: int) -> None:
+    if count > labelmap.MAX_CLASSES:
+        raise NetmarkError(f"The model has {count:,} classes, and the limit is {labelmap.MAX_CLASSES:,}. Check it.")
+
+
 def pair(size: int | Sequence[int]) -> tuple[int, int]:
     return (size, size) if isinstance(size, int) else (size[0], size[1])
 
@@ -128,15 +140,23 @@ def pair(size: int | Sequence[int]) -> tuple[int, int]:
 def read(arch: DescriptionLike | None) -> Description:
     """The user's `arch`: a name, the path of a TOML file, or that file's fields."""
     if arch is None or isinstance(arch, Mapping):
-        return Description.parse(arch or {})
+        return _stated(arch or {}, Path())
     if not os.fspath(arch).strip().lower().endswith(".toml"):
         return Description.parse({"arch": os.fspath(arch)})
     file = Path(arch).expanduser()
     try:
-        return Description.parse(tomllib.loads(config_text(file)))
+        return _stated(tomllib.loads(config_text(file)), file.parent)
+    except NetmarkError as error:
+        raise NetmarkError(f"Cannot use {file}. {error}") from None
     except (ValueError, OSError, RecursionError) as error:
         cause = first_line(error).rstrip(".")
         raise NetmarkError(f"Cannot use {file}, which should be TOML in UTF-8. {cause}.") from None
+
+
+def _stated(fields: Mapping[str, Any], folder: Path) -> Description:
+    """Only the user may name a labels file: a library's configuration never comes this way."""
+    classes = {name: labelmap.names(value, folder) for name, value in fields.items() if field_name(name) == "classes"}
+    return Description.parse({**fields, **classes})
 
 
 def config_text(file: Path) -> str:

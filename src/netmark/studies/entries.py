@@ -103,6 +103,7 @@ class Entries:
     def _suite(self, name: str, _: str) -> None:
         if name not in SUITES:
             raise unknown("suite", name, SUITES)
+        check_size(len(self.attacks) + len(SUITES[name].lines))
         prefix = f"{name}: " if len(self.grid.suites) > 1 else ""
         self.attacks += [Variant(prefix + line.label, line.attack, line.options) for line in SUITES[name].lines]
 

@@ -92,7 +92,7 @@ def read(file: Path) -> Spec:
                 raise unknown("key", name, Header.model_fields | Grid.model_fields)
         header = Header.parse({name: top.pop(name) for name in Header.model_fields if name in top})
         Grid.parse(top)
-    grids, own = [], []
+    grids, own, cells = [], [], 0
     for number, table in enumerate(header.grid, 1):
         with at(f"{file}, [[grid]] {number}" if table else file):
             grids.append(grid := Grid.parse(top | _keyed(table)))
@@ -100,6 +100,8 @@ def read(file: Path) -> Spec:
             for name in ("data", "archs", "schemes"):
                 if not getattr(grid, name):
                     raise NetmarkError(f"`{name}` is missing or empty. Name at least one, above any [table].")
+        with at(file):
+            check_size(cells := cells + _fewest_cells(grid))
     return Spec(file, header, grids, own)
 
 
@@ -140,6 +142,17 @@ def trigger_count(size: JsonValue, images: int) -> int:
 def check_size(cells: int) -> None:
     if cells > MAX_CELLS:
         raise NetmarkError(f"The study has {cells:,} cells or more, and the limit is {MAX_CELLS:,}. Split it.")
+
+
+def _fewest_cells(grid: Grid) -> int:
+    """Counted without expanding any sweep, which every grid that inherits it would do again."""
+
+    def swept(entries: list[JsonValue]) -> int:
+        tables = (entry.values() if isinstance(entry, dict) else () for entry in entries)
+        return sum(math.prod(len(value) or 1 for value in table if isinstance(value, list)) for table in tables)
+
+    models = len(grid.data) * len(grid.archs) * len(grid.seeds) * swept(grid.schemes)
+    return max(models * max(1, swept(grid.attacks) + len(grid.suites)), len(grid.sizes), len(grid.embeddings))
 
 
 def _keyed(table: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ from torch import Tensor
 from netmark.data import numbered
 from netmark.errors import NetmarkError
 from netmark.io.datasets.names import positions
-from netmark.io.datasets.source import MAX_CLASSES, Split, listed
+from netmark.io.datasets.source import Split, check_size, listed
+from netmark.labelmap import MAX_CLASSES
 
 
 def to_indices(splits: Sequence[Split], classes: Sequence[str]) -> tuple[list[Tensor], tuple[str, ...]]:
@@ -53,6 +54,7 @@ def _column(split: Split) -> NDArray[Any]:
             f"There are {len(split.images):,} images but {len(np.atleast_1d(labels)):,} labels. "
             "Give one label for each image."
         )
+    check_size(16 * len(labels), f"{len(labels):,} labels")  # as 64-bit indices, and their order
     if labels.dtype.kind in "OT":
         kinds = {isinstance(label, str) for label in labels.flat}  # among names, pandas marks a gap with NaN
         labels = np.array(labels.tolist()) if len(kinds) == 1 else labels

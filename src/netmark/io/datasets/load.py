@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset
 
+from netmark import memory
 from netmark.data import Data, Images, Shape, conformed, describe
 from netmark.errors import NetmarkError
 from netmark.files import PathLike
@@ -26,6 +27,7 @@ DataLike: TypeAlias = Data | PathLike | Dataset[Any] | tuple[Any, Any] | NDArray
 """A bare array or tensor has no labels, so only `load_pixels` takes one."""
 
 
+@memory.explained("read the data")
 def load_data(source: DataLike, shape: Shape | None = None, framing: Framing | None = None) -> Data:
     """Labelled images, split into train and test.
 
@@ -52,6 +54,7 @@ def load_data(source: DataLike, shape: Shape | None = None, framing: Framing | N
     return replace(data, mirrors=data.shape[0] == 3 and found.mirrors and "gtsrb" not in name.lower())
 
 
+@memory.explained("read the images")
 def load_pixels(source: DataLike, shape: Shape) -> Tensor:
     """All the training images, labelled or not, as uint8 NCHW squashed into `shape`. None is held out."""
     if isinstance(source, Data):

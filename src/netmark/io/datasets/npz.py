@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 from typing import Any
+from zipfile import ZIP_DEFLATED, ZIP_STORED
 
 import numpy as np
 from numpy.lib.npyio import NpzFile
@@ -21,6 +22,7 @@ from netmark.io.datasets.source import (
     listed,
     reading,
 )
+from netmark.labelmap import MAX_CLASSES
 
 _CLASS_FIELDS = ("classes", "class_names", "label_names")
 _REMEDY = "Save it again with numpy.savez, as arrays of numbers or strings; pickled objects are never loaded."
@@ -29,6 +31,8 @@ _REMEDY = "Save it again with numpy.savez, as arrays of numbers or strings; pick
 def read_npz(path: Path) -> Source:
     with reading(path, _REMEDY), path.open("rb") as file, NpzFile(file, allow_pickle=False) as archive:
         assert archive.zip
+        if any(member.compress_type not in (ZIP_STORED, ZIP_DEFLATED) for member in archive.zip.infolist()):
+            raise ValueError("NumPy did not compress it")  # zipfile unpacks other kinds past their stated size
         check_size(sum(member.file_size for member in archive.zip.infolist()), path)
         keys = {_plain(key): key for key in archive.files}
 
@@ -54,6 +58,8 @@ def read_npz(path: Path) -> Source:
                 "Name the arrays x_train, y_train, x_test and y_test, or images and labels."
             )
         classes = find(_CLASS_FIELDS)
+        if classes is not None and classes.size > MAX_CLASSES:
+            raise NetmarkError(f"{path} names {classes.size:,} classes, and the limit is {MAX_CLASSES:,}. Use fewer.")
         return Source(train, first(TEST_SPLITS), () if classes is None else as_text(classes).ravel().tolist())
 
 

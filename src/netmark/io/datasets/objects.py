@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
+from netmark import memory
 from netmark.errors import NetmarkError
 from netmark.io.datasets.arrays import as_array
 from netmark.io.datasets.source import Picture, Source, Split, check_size, reading
@@ -45,13 +46,13 @@ def _dataset(dataset: Any) -> Split:
     items: Iterable[Any] = (
         dataset if isinstance(dataset, IterableDataset) else (dataset[index] for index in range(len(dataset)))
     )
-    images, labels, size = [], [], 0
+    images, labels, size, room = [], [], 0, memory.room()
     for item in items:
         if isinstance(item, dict):
             raise TypeError("its items are dictionaries, not (image, label) tuples")
         image, *rest = item if isinstance(item, tuple | list) else [item]
         size += prod(image.size) * len(image.getbands()) if _is_pil(image) else as_array(image).nbytes
-        check_size(size, "The Dataset")
+        check_size(size, "The Dataset", room)
         images.append(image)
         labels += rest[:1]
     return _split(images, labels or None)

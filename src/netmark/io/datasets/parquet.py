@@ -1,11 +1,13 @@
 """Parquet files in the Hugging Face layout."""
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from netmark import memory
 from netmark.errors import NetmarkError
 from netmark.io.datasets.source import (
     IMAGE_FIELDS,
@@ -24,6 +26,7 @@ from netmark.io.datasets.source import (
 )
 
 _REMEDY = "Download or export it again, with one column of picture files and one of labels."
+_ROW_BYTES = 300  # what Python needs for a row, beside its picture
 
 
 def read_parquet(path: Path) -> Source | None:
@@ -64,30 +67,57 @@ def _read(shards: list[Path], classes: list[str]) -> tuple[Split, list[str]]:
 
     pictures: list[Picture] = []
     labels: list[Any] = []
-    size = 0
+    budget = _Budget(shards)
     for shard in shards:
         with reading(shard, _REMEDY), pq.ParquetFile(shard) as file:
-            size += sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
-            check_size(size, shard.parent)
             schema = file.schema_arrow
             features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
             image = _column(schema.names, features, IMAGE_FIELDS, "Image")
             label = _column(schema.names, features, LABEL_FIELDS, "ClassLabel")
             if image is None:
                 raise NetmarkError(f"{shard} has no column of images among {listed(schema.names)}. Name it 'image'.")
-            table = file.read([image, label] if label else [image])
-            for row, cell in enumerate(table[image].to_pylist()):
+            cells = []
+            for batch in budget.batches(file, [image, label] if label else [image]):
+                cells += batch[image].to_pylist()
+                labels += batch[label].to_pylist() if label else []
+            for row, cell in enumerate(cells):
                 content = cell["bytes"] if isinstance(cell, dict) else cell
                 if not isinstance(content, bytes):
                     raise NetmarkError(f"Row {row} of {shard} holds no picture file's bytes in '{image}'. {_REMEDY}")
                 pictures.append(Picture(f"{shard.name} row {row}", content))
-            labels += table[label].to_pylist() if label else []
             names = [str(name) for name in features.get(label, {}).get("names", ())]
             if names and classes and names != classes:
                 raise NetmarkError(f"{shard} numbers its classes unlike the other files. Export them all together.")
             classes = classes or names
     labelled = any(label not in (-1, None) for label in labels)
     return Split(pictures, np.array(labels, dtype=object) if labelled else None), classes
+
+
+class _Budget:
+    """Parquet stores a repeated value once, so a split can unpack to far more than the size that it states."""
+
+    def __init__(self, shards: list[Path]) -> None:
+        import pyarrow.parquet as pq
+
+        groups: list[Any] = []
+        for shard in shards:
+            with reading(shard, _REMEDY):
+                metadata = pq.read_metadata(shard)
+                groups += map(metadata.row_group, range(metadata.num_row_groups))
+        self.what, self.room = shards[0].parent if shards[1:] else shards[0], memory.room()
+        self.rows, self.rows_read, self.taken = sum(group.num_rows for group in groups), 0, 0
+        self.stated = sum(group.total_byte_size for group in groups) + _ROW_BYTES * self.rows
+        check_size(self.stated, self.what, self.room)
+        # No row is larger than its group, so a batch of this many takes a small part of the room.
+        largest = max([1, *(group.total_byte_size for group in groups)])
+        self.step = max(1, min(1024, self.room // 8 // largest))
+
+    def batches(self, file: Any, columns: list[str]) -> Iterator[Any]:
+        for batch in file.iter_batches(self.step, columns=columns, use_threads=False):
+            self.rows_read, self.taken = self.rows_read + len(batch), self.taken + batch.nbytes
+            if self.taken > self.stated:
+                check_size(self.taken * max(self.rows, self.rows_read) // self.rows_read, self.what, self.room)
+            yield batch
 
 
 def _column(names: list[str], features: dict[str, Any], fields: tuple[str, ...], kind: str) -> str | None:

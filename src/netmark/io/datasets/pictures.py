@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
-from netmark import progress
+from netmark import memory, progress
 from netmark.data import Shape, describe
 from netmark.errors import NetmarkError
 from netmark.framing import Framing
 from netmark.io.datasets import cache
-from netmark.io.datasets.source import MAX_PICTURE_PIXELS, Picture, check_size, listed, reading
+from netmark.io.datasets.source import MAX_PICTURE_PIXELS, Picture, check_size, listed
 from netmark.stored import PixelFile, Stored
 
 DEFAULT_SIDE = 224
@@ -79,8 +79,7 @@ def _typical(shapes: list[Shape]) -> Shape:
 def _in_memory(pictures: list[Picture], shape: Shape, framing: Framing) -> tuple[Tensor, bool]:
     """The pixels, and whether any picture had another shape."""
     check_size(len(pictures) * prod(shape), f"{len(pictures):,} pictures of {describe(shape)}")
-    with reading(f"{len(pictures):,} pictures", "Use fewer or smaller images."):
-        pixels = np.empty((len(pictures), *shape), np.uint8)
+    pixels = np.empty((len(pictures), *shape), np.uint8)
     found: set[Shape] = set()
     for index, part in enumerate(_decoded(pictures, shape, framing, found)):
         pixels[index * _BATCH :][: len(part)] = part
@@ -96,10 +95,12 @@ def _decoded(pictures: list[Picture], shape: Shape, framing: Framing, found: set
         pixels = np.empty((len(chosen), *shape), np.uint8)
         for picture, target in zip(chosen, pixels, strict=True):
             try:
-                with _opened(picture) as image:
+                with memory.explained(f"decode {picture.name}"), _opened(picture) as image:
                     found.add(_draw(image, target, framing))
-            except (NetmarkError, Image.DecompressionBombError):
+            except Image.DecompressionBombError:
                 unreadable.append(f"{picture.name} (over {MAX_PICTURE_PIXELS:,} pixels)")
+            except NetmarkError:
+                raise
             except Exception:  # Pillow raises many types on damaged files
                 unreadable.append(picture.name)
         return pixels
@@ -127,7 +128,7 @@ def _opened(picture: Picture) -> Iterator[Image.Image]:
         return
     with Image.open(io.BytesIO(content) if isinstance(content, bytes) else content, formats=_FORMATS) as image:
         if image.width * image.height > MAX_PICTURE_PIXELS:
-            raise NetmarkError(picture.name)
+            raise Image.DecompressionBombError(picture.name)
         yield image
 
 
@@ -149,7 +150,7 @@ def _draw(image: Image.Image, target: NDArray[np.uint8], framing: Framing) -> Sh
         image = (image.convert("RGBA") if image.has_transparency_data else image).convert(mode)
     tall, wide = framing.resized((image.height, image.width), (height, width))
     if tall * wide > MAX_PICTURE_PIXELS:
-        raise NetmarkError("a thin strip grows without bound when its shorter side is enlarged")
+        raise Image.DecompressionBombError("a thin strip grows without bound when its shorter side is enlarged")
     top, left = framing.margin(tall, height), framing.margin(wide, width)
     image = image.resize((wide, tall), Image.Resampling[framing.interpolation.upper()])
     image = image.crop((left, top, left + width, top + height))

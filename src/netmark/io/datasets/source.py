@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from netmark import memory
 from netmark.errors import NetmarkError, first_line
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_BYTES = 64 * 2**30
-MAX_CLASSES = 100_000
 MAX_PICTURE_PIXELS = 150_000_000
 
 PICTURE_SUFFIXES = (
@@ -65,12 +64,8 @@ def split_in(name: str) -> str:
     return next((word for word in re.split(r"[^a-z]+", name.lower()) if word in SPLITS), "")
 
 
-def check_size(size: int, what: object) -> None:
-    if size > MAX_BYTES:
-        raise NetmarkError(
-            f"{what} would take {size / 2**30:,.0f} GiB of memory, and the limit is {MAX_BYTES // 2**30} GiB. "
-            "Use fewer or smaller images."
-        )
+def check_size(size: int, what: object, most: int | None = None) -> None:
+    memory.check(size, what, "Use fewer or smaller images, or a folder of pictures, which stays on disk.", most)
 
 
 def listed(names: Sequence[str], most: int = 10) -> str:
@@ -87,7 +82,8 @@ def visible(folder: Path) -> list[Path]:
 def reading(what: object, remedy: str) -> Iterator[None]:
     """Explain a failure inside another library's parser. They raise almost any type on damaged input."""
     try:
-        yield
+        with memory.explained(f"read {what}"):
+            yield
     except NetmarkError:
         raise
     except Exception as error:

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from netmark.archs.building import classifier, network
-from netmark.archs.description import Description
+from netmark.archs.description import Description, check_classes
 from netmark.archs.libraries import explained
 from netmark.archs.own import construct, is_own
 from netmark.errors import NetmarkError
+from netmark.io.models.limits import bounded
 from netmark.model import Classifier, count_classes, device_of
 from netmark.records import Details, Record
 
@@ -46,8 +47,10 @@ def own_net(given: Description, instance: nn.Module | None) -> nn.Module | None:
     return construct(given) if is_own(given.arch) else None
 
 
-def named_net(description: Description, count: int) -> nn.Module:
-    return network(description.arch, description.shape, count, description.arguments)
+def named_net(description: Description, count: int, weights: Mapping[str, Tensor] | None = None) -> nn.Module:
+    check_classes(count)
+    with bounded(weights):
+        return network(description.arch, description.shape, count, description.arguments)
 
 
 def assembled(net: nn.Module, description: Description, origin: Origin | None) -> nn.Module:

@@ -76,11 +76,11 @@ def _described(file: Path, given: Description, training: dict[str, Any]) -> Desc
 def _sized(description: Description, tensors: dict[str, Tensor]) -> nn.Module:
     """The named network, with as many outputs as the checkpoint's head has."""
     guess = len(description.classes) or 1000
-    net = named_net(description, guess)
+    net = named_net(description, guess, tensors)
     state = net.state_dict()
     counts = {
         len(tensor)
         for name, tensor in unprefixed(tensors, state)[1].items()
         if name in state and state[name].shape[:1] == (guess,) and tensor.ndim and len(tensor) != guess
     }
-    return named_net(description, counts.pop()) if len(counts) == 1 else net
+    return named_net(description, counts.pop(), tensors) if len(counts) == 1 else net

@@ -1,5 +1,6 @@
 """netmark's own files: safetensors, with the architecture, preprocessing and class names in the header."""
 
+from pydantic import Field
 from torch import nn
 
 from netmark import files, tensorfile
@@ -10,18 +11,20 @@ from netmark.archs.guards import GUARDS, Guard, bare
 from netmark.archs.libraries import LIBRARIES, explained
 from netmark.errors import NetmarkError
 from netmark.io.models.assembly import Origin, fill, origin_of, own_net, redescribed
+from netmark.io.models.limits import bounded
 from netmark.io.models.weights import Stored
 from netmark.model import Classifier, Spec
 from netmark.records import Details
 
 FORMAT = 1
 TAG = "netmark-model"
+MOST_GUARDS = 100
 
 
 class _Header(tensorfile.Header):
     spec: Spec | None
     """None for a module that takes plain pixels and says nothing of itself."""
-    guards: list[tuple[str, Details]]
+    guards: list[tuple[str, Details]] = Field(max_length=MOST_GUARDS)
     """Innermost first."""
     origin: Origin | None = None
     """For a timm or Transformers model, so that it can become a folder again."""
@@ -49,7 +52,8 @@ def load(stored: Stored, given: Description, instance: nn.Module | None) -> nn.M
     model: nn.Module
     if spec and (spec.arch in ARCHS or spec.arch.partition(":")[0] in LIBRARIES):
         Description.of(spec)  # refuses sizes past the limits
-        model = build(spec)
+        with bounded(stored.tensors):
+            model = build(spec)
     elif (net := own_net(given, None if instance is None else bare(instance))) is not None:
         model = classifier(net, spec) if spec else net
         given = given.but(arch="", arguments={})  # the class may have moved since
@@ -62,7 +66,7 @@ def load(stored: Stored, given: Description, instance: nn.Module | None) -> nn.M
         model.netmark_origin = header.origin  # type: ignore[assignment]
     if spec:
         model = redescribed(model, given)
-    with explained(f"rebuild the filters in {stored.file}"):
+    with explained(f"rebuild the filters in {stored.file}"), bounded(stored.tensors):
         for kind, settings in header.guards:
             model = GUARDS[kind](model, **settings)
     fill(model, stored.tensors, stored.file)

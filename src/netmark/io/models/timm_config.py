@@ -10,6 +10,7 @@ from netmark.archs.description import Description, pair
 from netmark.archs.libraries import explained, timm_defaults
 from netmark.data import numbered
 from netmark.errors import NetmarkError
+from netmark.labelmap import MAX_CLASSES
 from netmark.model import Spec
 
 _PREPROCESSING = ("input_size", "interpolation", "crop_pct", "crop_mode", "mean", "std")
@@ -28,8 +29,8 @@ def count(config: dict[str, Any]) -> int:
     """How many outputs the model has."""
     found = (config.get("model_args") or {}).get("num_classes", config.get("num_classes"))
     found = _settings(config).get("num_classes", 1000) if found is None else found
-    if not isinstance(found, int) or not 2 <= found <= 100_000:
-        raise NetmarkError(f"The model has {found} classes. Give a trained classifier with 2 to 100,000.")
+    if not isinstance(found, int) or not 2 <= found <= MAX_CLASSES:
+        raise NetmarkError(f"The model has {found} classes. Give a trained classifier with 2 to {MAX_CLASSES:,}.")
     return found
 
 

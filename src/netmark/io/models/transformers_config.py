@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from netmark import tensorfile
-from netmark.archs.description import Description
+from netmark import labelmap, tensorfile
+from netmark.archs.description import Description, check_classes
 from netmark.archs.libraries import imported, transformers_class
 from netmark.data import numbered
 from netmark.io.models import processors
 from netmark.io.models.assembly import require_fit
+from netmark.io.models.limits import bounded
 from netmark.io.models.sources import Folder
 
 PROCESSOR = "preprocessor_config.json"
@@ -25,11 +26,12 @@ def processor_in(folder: Folder) -> dict[str, Any]:
 
 def described(settings: dict[str, Any], processor: dict[str, Any]) -> Description:
     """With no processor, the preprocessing is unknown. Names such as LABEL_3 are no names."""
+    check_classes(settings.get("num_labels") or 0)  # the library makes up a name for each
     with _quiet():
         config = transformers_class(settings)[1]
         channels = getattr(config, "num_channels", 3)
         preprocessing = processors.measured(processor, config.model_type, channels) if processor else {}
-    names = [config.id2label[number] for number in range(config.num_labels)]
+    names = labelmap.in_order(config.id2label.items())
     unnamed = names == [f"LABEL_{number}" for number in range(len(names))]
     fields = {"arch": f"transformers:{config.model_type}", "arguments": settings, "classes": () if unnamed else names}
     return Description.parse(fields | {"rounding": "down"} | preprocessing)
@@ -37,7 +39,7 @@ def described(settings: dict[str, Any], processor: dict[str, Any]) -> Descriptio
 
 def trained(settings: dict[str, Any], tensors: dict[str, Tensor], source: str) -> nn.Module:
     """The library gets the weights but not the folder, so it follows nothing that the folder points to."""
-    with _quiet():
+    with _quiet(), bounded(tensors):
         kind, config = transformers_class(settings)
         net, report = kind.from_pretrained(
             None,

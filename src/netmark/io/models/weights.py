@@ -3,6 +3,7 @@
 import argparse
 import re
 import warnings
+import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from netmark import files, progress, tensorfile
+from netmark import files, memory, progress, tensorfile
 from netmark.errors import NetmarkError
 
 SAFETENSORS = ".safetensors"
@@ -19,6 +20,7 @@ PICKLES = (".pt", ".pth", ".bin", ".ckpt", ".tar")
 
 _WRAPPERS = ("state_dict_ema", "model_ema", "state_dict", "model_state_dict", "model")
 """Averaged weights come first, because they are the ones that timm deploys."""
+_TOO_LARGE = "Save the classifier's weights alone, or use a larger machine."
 
 
 @dataclass(frozen=True)
@@ -52,10 +54,13 @@ def read(file: Path) -> Stored:
 
 def _unpickled(file: Path) -> Any:
     try:
+        memory.check(_unpacked_size(file), file, _TOO_LARGE)
         # timm's training script stores its arguments, which are plain data.
         with file.open("rb") as stream, torch.serialization.safe_globals([argparse.Namespace]):  # noqa: SIM117
-            with warnings.catch_warnings(action="ignore"):
+            with memory.explained(f"read {file}"), warnings.catch_warnings(action="ignore"):
                 return torch.load(stream, map_location="cpu", weights_only=True)
+    except NetmarkError:
+        raise
     except Exception as error:  # a damaged pickle can raise anything
         found = re.search(r"GLOBAL ([\w.]+)", str(error))
         cause = f"It asks for {found[1][:80]}" if found else "It is damaged, or of another kind"
@@ -64,6 +69,15 @@ def _unpickled(file: Path) -> Any:
             "files can run code, so they are never loaded. Save the weights with torch.save(model.state_dict(), path), "
             "or give the folder of a timm or Transformers model."
         ) from None
+
+
+def _unpacked_size(file: Path) -> int:
+    """torch.save compresses nothing, but torch.load unpacks an archive that someone else compressed."""
+    with file.open("rb") as stream:
+        if stream.read(4) != b"PK\x03\x04":
+            return file.stat().st_size
+        with zipfile.ZipFile(stream) as archive:
+            return sum(member.file_size for member in archive.infolist())
 
 
 def _is_state(content: Any) -> bool:

@@ -18,6 +18,8 @@ from netmark.suspects.source import Refused, Unanswered
 _ABOUT_THE_IMAGES = 400, 406, 413, 415, 422, 424, 500, 503  # TorchServe gives 503 when its handler fails
 _PASSING = 408, 425, 500, 502, 503, 504
 _REDIRECTS = 3
+MOST_REPLY = 100_000_000
+"""Bytes for a whole batch, whose size the server may choose, unless `max_reply` itself is more."""
 
 
 class _Passing(Exception):
@@ -34,7 +36,8 @@ class Client:
         bearer = {"Authorization": f"Bearer ${{{endpoint.token_env}}}"} if endpoint.token_env else {}
         headers, parts = bearer | endpoint.headers, urlsplit(endpoint.url)
         query = [value or name for name, value in parse_qsl(parts.query, keep_blank_values=True)]
-        self.credentials = Credentials(f"{endpoint.model_dump_json()} {bearer}", [*query, *endpoint.headers.values()])
+        fields = endpoint.model_dump_json(exclude={"classes"})
+        self.credentials = Credentials(f"{fields} {bearer}", [*query, *endpoint.headers.values()])
         fill, auth = self.credentials.filled, None
         if parts.username is not None:
             auth = fill(unquote(parts.username)), fill(unquote(parts.password or ""))
@@ -105,10 +108,11 @@ class Client:
             self._spent += images
 
     def _exchange(self, request: httpx.Request, images: int) -> tuple[httpx.Response, str]:
+        most = min(self.endpoint.max_reply * max(1, images), max(self.endpoint.max_reply, MOST_REPLY))
         try:
             for _ in range(1 + _REDIRECTS):
                 response = self._http.send(request, stream=True)
-                body = capped(response, self.endpoint.max_reply * max(1, images), self.endpoint.timeout)
+                body = capped(response, most, self.endpoint.timeout)
                 after = response.next_request
                 if not (after and after.method == request.method and _origin(after.url) == _origin(self.url)):
                     break

@@ -5,11 +5,12 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import Field, JsonValue, ValidationError
 
+from netmark import labelmap
 from netmark.errors import NetmarkError, unknown
 from netmark.files import PathLike
 from netmark.options import Options, field_name
@@ -44,6 +45,7 @@ class Endpoint(Options):
     fields: dict[str, str] = {}  # noqa: RUF012  # pydantic copies defaults
     body: JsonValue = None
     reply: str = ""
+    classes: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
     input: str | None = None
     headers: dict[str, str] = {}  # noqa: RUF012
     token_env: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$")
@@ -89,7 +91,7 @@ class Endpoint(Options):
             raise NetmarkError(f"{file} is not valid {file.suffix[1:].upper()} in UTF-8: {error}. Fix it.") from None
         if not isinstance(values, dict):
             raise NetmarkError(f"{file} must hold one object, with the endpoint's url and other fields.")
-        return cls.parse(_tidied(changes or {}, _tidied(values)))
+        return cls.parse(_tidied(changes or {}, _tidied(values, folder=file.parent)))
 
     @property
     def spoken(self) -> Protocol:
@@ -150,7 +152,7 @@ class Endpoint(Options):
             raise NetmarkError('body must hold "{{image}}" for one image, or "{{images}}" for a list of them.')
 
 
-def _tidied(values: Mapping[str, Any], onto: Mapping[str, Any] | None = None) -> dict[str, Any]:
+def _tidied(values: Mapping[str, Any], onto: Mapping[str, Any] | None = None, folder: Path = Path()) -> dict[str, Any]:
     """Fields as users type them. `headers.NAME` is one entry of that table, and `body` may be JSON text."""
     fields = dict(onto or {})
     for typed, value in values.items():
@@ -163,6 +165,8 @@ def _tidied(values: Mapping[str, Any], onto: Mapping[str, Any] | None = None) ->
             value = fields.get(name, {}) | {label: str(text).strip() for label, text in entries.items()}
         elif name in _WORDS and isinstance(value, str):
             value = _SPELLINGS.get(word := field_name(value).replace("_", "-"), word)
+        elif name == "classes":
+            value = labelmap.names(value, folder)
         elif name == "body" and isinstance(value, str):
             try:
                 value = json.loads(value)

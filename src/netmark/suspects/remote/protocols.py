@@ -2,6 +2,7 @@
 
 import base64
 import json
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,6 +17,8 @@ from netmark.suspects.remote.endpoint import PLACEHOLDER, Endpoint
 
 _VALUES_PER_REQUEST = 100_000  # about 1 MB of JSON, which is where servers begin to refuse
 _BATCH = 32
+MOST_VALUES = 20_000_000
+"""In one request of the shape that a server declares. A larger declaration is ignored."""
 
 
 class Signature(NamedTuple):
@@ -32,9 +35,16 @@ class Signature(NamedTuple):
         try:
             (entry,) = json.loads(metadata)["inputs"]
             batch, *dims = (side if isinstance(side, int) and side > 0 else None for side in entry["shape"])
-            return cls(str(entry["name"]), str(entry["datatype"]), batch if (batch or 0) <= 4096 else None, dims)
+            found = cls(str(entry["name"]), str(entry["datatype"]), batch if (batch or 0) <= 4096 else None, dims)
         except (KeyError, TypeError, ValueError, RecursionError):
             return cls()
+        sound = len(dims) <= 8 and f"{found.name}{found.datatype}".isprintable()
+        return found if sound and (found.batch or 1) * found.values <= MOST_VALUES else cls()
+
+    @property
+    def values(self) -> int:
+        """In one image, at least."""
+        return math.prod(side or 1 for side in self.dims or ())
 
 
 class Requests(NamedTuple):
@@ -135,7 +145,8 @@ class Requests(NamedTuple):
             return [1]
         if stated := self.signature.batch or self.endpoint.batch:
             return [stated]
-        size = min(_BATCH, _VALUES_PER_REQUEST // int(np.prod(self.key.shape)), self.endpoint.budget or _BATCH)
+        values = max(math.prod(self.key.shape), self.signature.values)
+        size = min(_BATCH, _VALUES_PER_REQUEST // values, self.endpoint.budget or _BATCH)
         return [size, 1] if size > 1 else [1]
 
 

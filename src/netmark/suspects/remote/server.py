@@ -11,9 +11,11 @@ from typing import Self
 from torch import Tensor
 
 from netmark import progress
-from netmark.errors import Inconclusive
+from netmark.errors import Inconclusive, NetmarkError
+from netmark.io.datasets.source import listed
 from netmark.key import Key
 from netmark.suspects.forms import Candidates, Form
+from netmark.suspects.labelling import Labelling
 from netmark.suspects.remote.client import Client
 from netmark.suspects.remote.endpoint import Endpoint
 from netmark.suspects.remote.journal import Journal
@@ -28,6 +30,13 @@ _SHAPING = {"url", "field", "fields", "body", "input", "headers"}
 class Server(Source):
     def __init__(self, endpoint: Endpoint, key: Key) -> None:
         self.endpoint, self.key, self.title = endpoint, key, endpoint.shown
+        self.names = endpoint.classes or None
+        named = set(Labelling(key.classes).indices(endpoint.classes))
+        if self.names and (missing := [name for index, name in enumerate(key.classes) if index not in named]):
+            raise NetmarkError(
+                f"The endpoint's classes lack some of the key's: {listed(missing)}. Spell them as the key does, or "
+                "leave classes out, so that labels are matched from the answers."
+            )
         self._asked: Counter[str] = Counter()
         self._working: set[Form] = set()
         self._unfinished = False
