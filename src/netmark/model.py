@@ -10,6 +10,7 @@ import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
 
+from netmark.allocator import recycling
 from netmark.data import Images, describe, floats
 from netmark.errors import NetmarkError, first_line
 from netmark.framing import Framing
@@ -105,7 +106,7 @@ def run(model: nn.Module, pixels: Tensor | Images, through: Callable[[Tensor], T
     """The model's outputs in eval mode, on the CPU. `through`, if given, is called on each batch in its place."""
     device, call = device_of(model), through or model
     parts = batches(pixels, 8 if device.type == "cuda" else 1)
-    with evaluating(model):
+    with evaluating(model), recycling():
         return torch.cat([call(floats(part.to(device))).cpu() for part in parts])
 
 

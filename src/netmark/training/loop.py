@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netmark import progress
+from netmark.allocator import recycling
 from netmark.data import Images, floats
 from netmark.errors import Diverged
 from netmark.model import M, device_of, run
@@ -61,7 +62,7 @@ def epochs(
     checkpoint = Checkpoint(state, images, recipe, device)
     replays = device.type == "cuda" and steps >= _WORTH_RECORDING and objective.replayable and can_replay(model)
     advance: Callable[[Tensor, Tensor], Tensor] = Replayed(learn, device) if replays else learn
-    with objective.attached(model):
+    with objective.attached(model), recycling():
         trained = [*model.parameters(), *objective.parameters()]
         optimiser = Optimiser(trained, recipe, torch.bfloat16 if mixed else torch.float32)
         stopper = validation and _EarlyStop(model, validation, recipe.patience)

@@ -14,6 +14,7 @@ from torch.optim.sgd import sgd
 from netmark.training.recipe import Recipe
 
 _MOMENTUM = 0.9
+_SMALL = 4096  # values in a matrix up to which a CPU takes longer to set up a bfloat16 product than to do it
 
 
 class Optimiser:
@@ -78,7 +79,9 @@ class Optimiser:
         """Step along the momentum with its singular values evened out. `torch.optim.Muon` refuses convolutions."""
         update = grad.lerp(self.means[tensor].lerp_(grad, 1 - _MOMENTUM), _MOMENTUM).flatten(1)
         tall = update.shape[0] > update.shape[1]
-        x = ((update.T if tall else update) / (update.norm() + 1e-12)).to(self.low_precision)
+        x = (update.T if tall else update) / (update.norm() + 1e-12)
+        if x.is_cuda or x.numel() > _SMALL:
+            x = x.to(self.low_precision)
         for _ in range(4):  # Newton-Schulz, with the coefficients of Jordan et al.
             gram = x @ x.T
             x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
