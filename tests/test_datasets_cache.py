@@ -124,12 +124,12 @@ def test_only_our_old_and_excess_files_are_cleared(kept, monkeypatch):
         return path
 
     kept.mkdir()
-    stay = {aged("netmark-a.decoded", 1), aged("netmark-b.decoding", 0.1), aged("netmark-notes.txt", 99)}
-    aged("netmark-c.decoded", 31), aged("netmark-d.decoding", 2)
+    stay = {aged("netmark-a.decoded", 1), aged("netmark-notes.txt", 99)}
+    aged("netmark-c.decoded", 31)
     spare = aged("netmark-e.decoded", 5)
     stay.add(cache.entry("one", 1, lambda: [b"1"]))
     assert set(kept.iterdir()) == stay | {spare}
-    monkeypatch.setattr(cache, "KEPT_BYTES", 150)
+    monkeypatch.setattr(cache, "KEPT_BYTES", 50)
     stay.add(cache.entry("two", 1, lambda: [b"2"]))
     assert set(kept.iterdir()) == stay
 

@@ -1,19 +1,21 @@
 """Writing files so that none is ever half-written and no key is ever overwritten."""
 
 import os
-import secrets
-import shutil
-import tempfile
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
+from netmark import drafts
 from netmark.errors import NetmarkError
 
 PathLike = str | os.PathLike[str]
 
 KEY_TAG = "netmark-key"
 """The one metadata entry of a key file. Safetensors puts it at the start of the header."""
+
+
+class _Unwritable(NetmarkError):
+    pass
 
 
 def is_key(path: Path) -> bool:
@@ -29,7 +31,8 @@ def check_target(path: PathLike, *, secret: bool = False) -> Path:
     target = Path(path).expanduser()
     with _explained(target):
         if is_key(target) or (secret and os.path.lexists(target)):
-            raise NetmarkError(f"{target} exists, and a key is never overwritten. Choose another path.")
+            again = ", also to repeat a run that stopped before it saved its model" if secret else ""
+            raise NetmarkError(f"{target} exists, and a key is never overwritten. Choose another path{again}.")
         if target.is_dir():
             raise NetmarkError(f"{target} is a folder. Give the path of a file.")
         _try_beside(target, secret)
@@ -66,9 +69,26 @@ def check_apart(out: PathLike, **others: object) -> None:
 def write(path: PathLike, content: bytes, *, secret: bool = False) -> None:
     """Write all of `content` or nothing. A secret file gets mode 0600 and never replaces another file."""
     target = check_target(path, secret=secret)
-    with _explained(target):
-        target.parent.mkdir(parents=True, exist_ok=True)
-        _publish(target, content, secret)
+    with _drafting(target) as draft:
+        _fill(draft / "file", content, 0o600 if secret else 0o666)
+        # Unlike a rename, a link fails if another process made the target in the meantime.
+        (os.link if secret else os.replace)(draft / "file", target)
+
+
+def write_together(folder: PathLike, contents: Mapping[str, bytes], mode: int = 0o666) -> None:
+    """Write files that belong together, so that an old one never stands beside a new one.
+
+    None is touched until all are on the disk. A kill just then can leave some missing, but never the first.
+    """
+    targets = [check_target(Path(folder, name)) for name in contents]
+    with _drafting(targets[0]) as draft:
+        for name, content in contents.items():
+            with _explained(targets[0].with_name(name)):
+                _fill(draft / name, content, mode)
+        for target in targets[:0:-1]:
+            target.unlink(missing_ok=True)
+        for target in targets:
+            (draft / target.name).replace(target)
 
 
 @contextmanager
@@ -78,48 +98,38 @@ def writing_folder(path: PathLike, replacing: Collection[str] = ()) -> Iterator[
     A folder already there is replaced only if it holds nothing but files named in `replacing`, and no key.
     """
     target = check_folder(path, replacing)
-    draft, old = _draft(target), _draft(target)
-    with _explained(target):
-        draft.mkdir(parents=True)
+    with _drafting(target) as draft:
         try:
             yield draft
-            for entry in (*draft.rglob("*"), draft):
-                _sync(entry)
-            check_folder(path, replacing)  # filling the draft may have taken long
-            if target.exists():
-                target.rename(old)
-            draft.rename(target)
-            _sync(target.parent)
-        finally:
-            if old.exists() and not target.exists():
-                old.rename(target)
-            shutil.rmtree(draft, ignore_errors=True)
-        shutil.rmtree(old, ignore_errors=True)
+        except _Unwritable as error:  # it names a file in the draft, which the user never sees
+            raise _Unwritable(str(error).replace(str(draft), str(target))) from None
+        for entry in (*draft.rglob("*"), draft):
+            _sync(entry)
+        check_folder(path, replacing)  # filling the draft may have taken long
+        drafts.publish(draft, target)
 
 
 def _try_beside(target: Path, secret: bool) -> None:
-    folder = next(parent for parent in target.absolute().parents if parent.exists())
-    with tempfile.TemporaryDirectory(prefix=".netmark-", dir=folder) as trial:
-        _publish(Path(trial, "trial"), b"", secret)
+    with drafts.inside(next(parent for parent in target.absolute().parents if parent.exists())) as draft:
+        (draft / "trial").write_bytes(b"0")  # a full disk still takes an empty file
+        if secret:
+            os.link(draft / "trial", draft / "link")
 
 
-def _draft(target: Path) -> Path:
-    return target.with_name(f".netmark-{secrets.token_hex(8)}.part")
+@contextmanager
+def _drafting(target: Path) -> Iterator[Path]:
+    with _explained(target):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with drafts.inside(target.parent) as draft:
+            yield draft
+            _sync(target.parent)
 
 
-def _publish(target: Path, content: bytes, secret: bool) -> None:
-    draft = _draft(target)
-    mode = 0o600 if secret else 0o666
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        # Unlike a rename, a link fails if another process made the target in the meantime.
-        (os.link if secret else os.replace)(draft, target)
-    finally:
-        draft.unlink(missing_ok=True)
-    _sync(target.parent)
+def _fill(path: Path, content: bytes, mode: int) -> None:
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
 
 
 def _sync(path: Path) -> None:
@@ -136,4 +146,5 @@ def _explained(target: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise NetmarkError(f"Cannot write {target}: {error.strerror}. Fix that, or choose another path.") from None
+        cause = error.strerror or error
+        raise _Unwritable(f"Cannot write {target}: {cause}. Fix that, or choose another path.") from None

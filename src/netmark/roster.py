@@ -1,12 +1,12 @@
 """Recipients' names. A key file is never written twice, so those added later are listed in a text file beside it."""
 
-import os
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from netmark import drafts, files
 from netmark.errors import NetmarkError
 
 MOST_RECIPIENTS = 100_000
@@ -48,10 +48,10 @@ def read(key: Path) -> list[str]:
 
 
 def add(key: Path, names: Sequence[str]) -> None:
-    """One append, so that two runs cannot lose each other's names."""
-    with open(beside(key), "ab", buffering=0, opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-        file.write("".join(f"\n{name}" for name in names).encode() + b"\n")
-        os.fsync(file.fileno())
+    """The list is replaced whole, since an append that is cut short would leave half a name."""
+    with drafts.locked(key):  # so that two runs cannot lose each other's names
+        path, text = beside(key).resolve(), "".join(f"{name}\n" for name in (*read(key), *names))
+        files.write_together(path.parent, {path.name: text.encode()}, 0o600)
 
 
 def _tidy(name: str) -> str:

@@ -3,8 +3,8 @@
 import json
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
-from typing import Any
+from contextlib import contextmanager, redirect_stdout, suppress
+from typing import Any, NoReturn
 
 import typer
 
@@ -19,12 +19,24 @@ def working() -> Iterator[None]:
         with redirect_stdout(sys.stderr), progress.showing():
             yield
     except (NetmarkError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
-        raise typer.Exit(2) from None
+        _fail(str(error))
 
 
 def show(as_json: bool, result: Any, *lines: str) -> None:
-    print(json.dumps(result, allow_nan=False) if as_json else "\n".join(line for line in lines if line))
+    text = json.dumps(result, allow_nan=False) if as_json else "\n".join(line for line in lines if line)
+    try:
+        print(text, flush=True)
+    except BrokenPipeError:  # the reader has seen enough, and Typer ends quietly
+        raise
+    except OSError as error:
+        with suppress(OSError):
+            sys.stdout.close()  # or Python would try again at exit
+        _fail(f"The work is done, but its result cannot be printed: {error.strerror}. Send the output elsewhere.")
+
+
+def _fail(message: str) -> NoReturn:
+    print(f"Error: {message}", file=sys.stderr)
+    raise typer.Exit(2) from None
 
 
 def settings(pairs: list[str] | None) -> dict[str, str]:

@@ -1,7 +1,6 @@
 """A recommendation's report, drawn from its record alone."""
 
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 
 from netmark import files
 from netmark.report import advice, rendering
@@ -16,8 +15,9 @@ COLUMNS = (
 
 def write(result: Recommendation, out: files.PathLike) -> None:
     page = rendering.html("recommendation.html", result=result, advice=advice)
-    for name, text in zip(FILES, (page, rendering.table(COLUMNS, _rows(result))), strict=True):
-        files.write(Path(out, name), text.encode(errors="replace"))  # a typed path may hold bytes that are not text
+    texts = zip(FILES, (page, rendering.table(COLUMNS, _rows(result))), strict=True)
+    # A typed path may hold bytes that are not text.
+    files.write_together(out, {name: text.encode(errors="replace") for name, text in texts})
 
 
 def _rows(result: Recommendation) -> Iterator[Mapping[str, object]]:

@@ -81,9 +81,9 @@ class Folder:
             lock.acquire()
         try:
             if not (self.private / "format.json").exists():
+                files.write(self.private / ".gitignore", b"*\n")  # first, so that no kill leaves the keys without it
                 files.write(self.private / "format.json", json.dumps({"format": FORMAT}).encode())
-                files.write(self.private / ".gitignore", b"*\n")
-            for draft in self.private.glob("steps/.netmark-*"):
+            for draft in (*self.private.glob(".netmark-*"), *self.private.glob("steps/.netmark-*")):
                 shutil.rmtree(draft, ignore_errors=True)
             yield
         finally:

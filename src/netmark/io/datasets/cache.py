@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import secrets
 import shutil
 import time
 import zlib
@@ -10,12 +9,12 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from netmark import drafts
 from netmark.errors import NetmarkError
 
 KEPT_BYTES = 20 * 2**30
 """When a new entry is made, those go that have more than this in entries used since."""
-_DAY = 24 * 3600
-_KEPT_SECONDS = {".decoded": 30 * _DAY, ".decoding": _DAY}
+_KEPT_SECONDS = 30 * 24 * 3600
 _BLOCK = 2**20
 
 
@@ -41,8 +40,11 @@ def entry(key: str, size: int, content: Callable[[], Iterable[bytes]]) -> Path:
     path = folder() / f"netmark-{hashlib.sha256(key.encode()).hexdigest()[:40]}.decoded"
     if not _is_whole(path, size):
         try:
-            _make_room(path.parent, size)
-            _write(path, content())
+            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with drafts.inside(path.parent) as draft:  # first, since it frees the room that a killed run took
+                _make_room(path.parent, size)
+                _write(draft / path.name, content())
+                (draft / path.name).replace(path)
         except OSError as error:
             raise _unusable(path.parent, error.strerror) from None
     return path
@@ -61,30 +63,23 @@ def _is_whole(path: Path, size: int) -> bool:
 
 def _write(path: Path, content: Iterable[bytes]) -> None:
     """Plain writes, because writing through a map to a full disk kills the process. Racing writers agree."""
-    draft, checksum = path.with_name(f"netmark-{secrets.token_hex(8)}.decoding"), 0
-    try:
-        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            for part in content:
-                file.write(part)
-                checksum = zlib.crc32(part, checksum)
-            file.write(checksum.to_bytes(4))
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    checksum = 0
+    with open(path, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        for part in content:
+            file.write(part)
+            checksum = zlib.crc32(part, checksum)
+        file.write(checksum.to_bytes(4))
 
 
 def _make_room(root: Path, size: int) -> None:
-    """Delete what has long been unused, drafts that a killed run left, and the least recently used excess."""
-    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    """Delete what has long been unused, and the least recently used excess."""
     found = []
-    for path in root.glob("netmark-*"):
+    for path in root.glob("netmark-*.decoded"):
         with suppress(OSError):  # another run may be clearing up too
-            if path.suffix in _KEPT_SECONDS:
-                found.append((time.time() - path.stat().st_mtime, path.stat().st_size, path))
+            found.append((time.time() - path.stat().st_mtime, path.stat().st_size, path))
     total = 0
     for age, taken, path in sorted(found):
-        excess = path.suffix == ".decoded" and total > KEPT_BYTES
-        if excess or age > _KEPT_SECONDS[path.suffix]:
+        if total > KEPT_BYTES or age > _KEPT_SECONDS:
             with suppress(OSError):
                 path.unlink()
         else:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from netmark import files, tensorfile
 from netmark.archs.description import Description
 from netmark.archs.libraries import explained
-from netmark.errors import NetmarkError
+from netmark.errors import NetmarkError, first_line
 from netmark.io.models import processors, timm_config, transformers_config, weights
 from netmark.io.models.assembly import Origin, assembled, fill, named_net, origin_of
 from netmark.io.models.checkpoints import unprefixed
@@ -55,7 +55,10 @@ def save(model: nn.Module, path: files.PathLike) -> None:
                 safetensors.torch.save(tensorfile.plain(model.net.state_dict()), {"format": "pt"})
             )
         else:
-            transformers_config.save(model.net, model.spec.classes, draft)
+            try:
+                transformers_config.save(model.net, model.spec.classes, draft)
+            except safetensors.SafetensorError as error:  # its word for a full disk
+                raise OSError(first_line(error)) from None
             processor = processors.written(model.spec) if origin.overruled else origin.processor
             _write(draft / transformers_config.PROCESSOR, processor)
 

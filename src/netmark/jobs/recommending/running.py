@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -104,7 +105,13 @@ def _work(perform: Perform, entry: Entry, pipe: Connection) -> None:
         for trial in perform(entry):
             pipe.send(trial)
 
+    def follow_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends its workers
+    threading.Thread(target=follow_parent, daemon=True).start()  # unless it is killed
     torch.set_num_threads(1)  # a pool of threads does not survive a fork
     contextvars.Context().run(send)  # without the parent's progress display
 

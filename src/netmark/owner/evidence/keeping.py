@@ -79,8 +79,8 @@ def judge_keeping(
 
 
 def _keep_weights(module: nn.Module, path: Path) -> None:
+    native.save(module, path)
     try:
-        native.save(module, path)
         load(path)
     except NetmarkError:
         raise NetmarkError(

@@ -21,10 +21,8 @@ COLUMNS = (*_MODEL, *sheet.COLUMNS, "scheme_options")
 
 
 def write(study: Study, out: Path) -> None:
-    page_path, sheet_path, record_path = (out / name for name in FILES)
-    files.write(record_path, study.model_dump_json().encode())
-    files.write(sheet_path, table(study).encode())
-    files.write(page_path, render(study).encode())
+    texts = study.model_dump_json(), table(study), render(study)
+    files.write_together(out, {name: text.encode() for name, text in zip(FILES[::-1], texts, strict=True)})
 
 
 def render(study: Study) -> str:

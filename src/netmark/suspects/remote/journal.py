@@ -23,9 +23,7 @@ class Journal:
             self.path.touch(0o600)
             self._file = self.path.open("a+b" if resume else "w+b", buffering=0)
         except OSError as error:
-            raise NetmarkError(
-                f"Cannot keep a journal in {self.path.parent}: {error.strerror}. Name a folder: --set journal=DIR."
-            ) from None
+            raise self._unusable(error) from None
         for line in self.path.read_bytes().splitlines():
             with suppress(ValueError, TypeError):  # a line that a crash cut short
                 request, body, time = map(str, json.loads(line))
@@ -33,10 +31,19 @@ class Journal:
 
     def add(self, request: str, body: str, time: str) -> None:
         with self._lock:  # the line break comes first, to end any line that was cut short
-            self._file.write(b"\n" + json.dumps([request, body, time]).encode())
+            try:
+                self._file.write(b"\n" + json.dumps([request, body, time]).encode())
+            except OSError as error:
+                raise self._unusable(error) from None
 
     def close(self, *, keep: bool) -> None:
         self._file.close()
         with suppress(FileNotFoundError):
             if not (keep and self.path.stat().st_size):
                 self.path.unlink()
+
+    def _unusable(self, error: OSError) -> NetmarkError:
+        return NetmarkError(
+            f"Cannot keep a journal in {self.path.parent}: {error.strerror}. "
+            "Fix that and run this again, or name a folder: --set journal=DIR."
+        )
