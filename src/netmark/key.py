@@ -15,11 +15,17 @@ from torch import Tensor
 
 from netmark import files, roster, tensorfile
 from netmark.data import Shape
-from netmark.errors import NetmarkError
+from netmark.errors import KeyRejected, NetmarkError
+from netmark.labelmap import MAX_CLASSES
 from netmark.records import Details
 from netmark.streams import Stream
 
 FORMAT = 1
+
+Side = int | range | None
+"""The length of an axis: exactly this, any in a range, or any but 0."""
+
+_WIDEST_BORDER = 4096
 
 
 class _Header(tensorfile.Header):
@@ -78,6 +84,47 @@ class Key:
     def keeping(self, **tensors: Tensor) -> Self:
         return replace(self, extras={**self.extras, **_detached(tensors)})
 
+    def require(self, name: str, dtype: torch.dtype | tuple[torch.dtype, ...], *sides: Side, below: int = 0) -> Tensor:
+        """A tensor of the claim, or of the extras as `extras/NAME`, once it has this type and shape.
+
+        Floats must be finite, and integers in [0, `below`) if that is given. The checksum proves none of this: whoever
+        writes a key can compute it.
+        """
+        part, _, short = name.rpartition("/")
+        tensor = (self.extras if part else self.claim).get(short)
+        if tensor is None:
+            raise KeyRejected.because(f"it lacks the tensor '{short}'")
+        sound = (
+            tensor.dtype in (dtype if isinstance(dtype, tuple) else (dtype,))
+            and tensor.ndim == len(sides)
+            and all(map(_fits, tensor.shape, sides))
+            and (not tensor.is_floating_point() or bool(tensor.isfinite().all()))
+            and (not below or bool(((tensor >= 0) & (tensor < below)).all()))
+        )
+        if not sound:
+            raise KeyRejected.because(f"its tensor '{short}' has a type, shape or value that `embed` never gives it")
+        return tensor
+
+    def require_images(self, name: str, labels: str | None = None) -> Tensor:
+        """8-bit images of the key's shape, with a class for each in the tensor `labels`."""
+        images = self.require(name, torch.uint8, None, *self.shape)
+        if labels:
+            self.require(labels, torch.int64, len(images), below=len(self.classes))
+        return images
+
+    def check(self) -> None:
+        """Reject a key whose parts that are common to all schemes are unsound, as far as it has them."""
+        if len(self.classes) > MAX_CLASSES or not 0 <= (self.notes.get("control_recall") or 0) <= 1:
+            raise KeyRejected.because("its header holds values that `embed` never writes")
+        if self.claim.keys() & {"ordinary", "ordinary_labels"}:
+            self.require_images("ordinary", "ordinary_labels")
+        if self.claim.keys() & {"pixel_mean", "pixel_std"}:
+            for name in ("pixel_mean", "pixel_std"):
+                shared = name in self.claim and self.claim[name].numel() == 1
+                self.require(name, (torch.float32, torch.float64), 1 if shared else self.shape[0])
+        if "border" in self.claim:
+            self.require("border", torch.int64, 2, 2, below=_WIDEST_BORDER)
+
     def save(self, path: files.PathLike) -> None:
         """Write one file with mode 0600, atomically. An existing file is never replaced."""
         header, tensors = self._contents()
@@ -115,9 +162,15 @@ class Key:
         )
         secret = bytes.fromhex(header.secret)
         names = tuple(dict.fromkeys([*header.recipients, *roster.read(file)]))
-        return cls(
+        key = cls(
             header.scheme, header.options, header.classes, header.shape, secret, claim, extras, header.notes, names
         )
+        key.check()
+        return key
+
+
+def _fits(length: int, side: Side) -> bool:
+    return length in side if isinstance(side, range) else length > 0 if side is None else length == side
 
 
 def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -134,5 +187,6 @@ def _digest(facts: object, tensors: Mapping[str, Tensor]) -> str:
     layout = [(name, str(tensors[name].dtype), list(tensors[name].shape)) for name in names]
     digest = hashlib.sha256(json.dumps([facts, layout], sort_keys=True).encode())
     for name in names:
-        digest.update(tensors[name].flatten().view(torch.uint8).numpy().tobytes())
+        if tensors[name].numel():  # an empty one may have strides that cannot be viewed as bytes
+            digest.update(tensors[name].flatten().view(torch.uint8).numpy().tobytes())
     return digest.hexdigest()

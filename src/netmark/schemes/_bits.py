@@ -108,7 +108,8 @@ class BitScheme(Scheme):
         return key.keeping(bits=torch.from_numpy((key.bound / "bits").signs(self.bits)))
 
     def authenticate(self, key: Key) -> None:
-        if not torch.equal(key.extras["bits"], self.sealed(key).extras["bits"]):
+        key.require("layer", torch.int64, range(3, 6))
+        if not torch.equal(key.require("extras/bits", torch.int64, self.bits), self.sealed(key).extras["bits"]):
             raise KeyRejected.because("its bits are not the ones that its secret gives")
 
     def strictest(self, key: Key) -> float:

@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor
 
 from netmark.data import Data, Images, Shape, floats
-from netmark.errors import NetmarkError
+from netmark.errors import KeyRejected, NetmarkError
 from netmark.key import Key
 from netmark.schemes._base import Job
 from netmark.schemes._decoys import FIELDS, MOST_VALUES, DecoyScheme, Draw
@@ -76,6 +76,12 @@ class PatternScheme(DecoyScheme):
         stamp = self.stamp(stream / "pattern", key.shape)
         labels = self.relabelling(key, stream / "labels")[key.claim["classes"]]
         return Draw(labels, lambda part: stamp.on(key.claim["carriers"][part]))
+
+    def authenticate(self, key: Key) -> None:
+        key.require_images("carriers", "classes")
+        if self.labelling == "target" and self.target is None and not self.targets(key):
+            raise KeyRejected.because("its carriers leave no class to be the target")
+        super().authenticate(key)
 
     def objective(self, job: Job, key: Key) -> Objective:
         return Carrying(self.triggers(key), self.per_step(job, self.size), self.look_alikes(key))

@@ -114,6 +114,8 @@ class TriggerScheme(Scheme):
         return suspect.labels(triggers.pixels) == triggers.labels
 
     def authenticate(self, key: Key) -> None:
+        count = len(key.require("extras/triggers", (torch.uint8, torch.float32), None, *key.shape))
+        key.require("extras/labels", torch.int64, count, below=len(key.classes))
         stored, derived = self.triggers(key), self.derive(key)
         if derived.labels.shape != (len(derived),):  # else a forger could have one lucky answer counted many times
             raise KeyRejected.because("it does not have one label for each trigger")
@@ -161,6 +163,13 @@ class RandomLabelScheme(TriggerScheme):
         if choices < len(key.classes):
             labels = (key.claim["excluded"] + 1 + labels) % len(key.classes)
         return Images(images, labels)
+
+    def authenticate(self, key: Key) -> None:
+        count = len(key.require("images", (torch.uint8, torch.float32), None, *key.shape))
+        if self.choices(len(key.classes)) < len(key.classes):
+            # A large float here would swallow the random part of each label, and leave the choice to a forger.
+            key.require("excluded", torch.int64, count, below=len(key.classes))
+        super().authenticate(key)
 
     def strictest(self, key: Key) -> float:
         return -len(key.claim["images"]) * math.log10(self.choices(len(key.classes)))

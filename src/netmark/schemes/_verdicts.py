@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import nn
 
-from netmark import registry, stats
+from netmark import memory, registry, stats
 from netmark.data import Data, Images
 from netmark.errors import Inconclusive, KeyRejected, NetmarkError
 from netmark.key import Key
@@ -20,11 +20,19 @@ _ORDINARY_VALUES = 30_000_000
 
 def scheme_of(key: Key) -> Scheme:
     """The key's scheme, once the key has passed its checks."""
-    scheme: Scheme = registry.find("schemes", key.scheme).parse(key.options)
+    kind = registry.find("schemes", key.scheme)
     try:
-        scheme.authenticate(key)
+        scheme: Scheme = kind.parse(key.options)
+    except NetmarkError as error:
+        raise NetmarkError(f"The key's options are not ones that {kind.name} takes. {error}") from None
+    key.check()
+    try:
         ordinary(key)
-    except (KeyError, IndexError, RuntimeError, ZeroDivisionError):
+        with memory.explained("check the key"):
+            scheme.authenticate(key)
+    except NetmarkError:
+        raise
+    except (LookupError, RuntimeError, ArithmeticError, ValueError, TypeError):
         raise KeyRejected.because(f"it lacks what a {key.scheme} key holds") from None
     return scheme
 
@@ -60,6 +68,7 @@ def level_of(scheme: Scheme, alpha: float | None) -> float:
     return alpha or scheme.level
 
 
+@memory.explained("test the suspect")
 def judge(suspect: AlignedSuspect, key: Key, alpha: float | None = None, challenge: Challenge | None = None) -> Verdict:
     scheme = scheme_of(key)
     level, before = level_of(scheme, alpha), suspect.queries

@@ -48,6 +48,11 @@ class BlackMarks(TriggerScheme):
     def derive(self, key: Key) -> Images:
         return Images(key.claim["images"], key.claim["choices"].gather(1, self.bits(key)[:, None])[:, 0])
 
+    def authenticate(self, key: Key) -> None:
+        key.require("choices", torch.int64, len(key.require_images("images")), 2, below=len(key.classes))
+        key.require("clusters", torch.int64, len(key.classes), below=2)
+        super().authenticate(key)
+
     def objective(self, job: Job, key: Key) -> Objective:
         clusters = key.claim["clusters"].to(device_of(job.model))
         return Encoding(self.triggers(key), self.per_step(job, self.size), clusters)

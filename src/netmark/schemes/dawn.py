@@ -72,8 +72,12 @@ class Dawn(Scheme):
         return key.keeping(triggers=triggers.pixels, labels=triggers.labels)
 
     def authenticate(self, key: Key) -> None:
-        derived = recorded(key, self.probes(key))
-        if len(derived) != len(self.probes(key)) or not torch.equal(derived.labels, key.extras["labels"]):
+        planes = key.require("planes", torch.int8, range(1, self.planes + 1), math.prod(key.shape))
+        key.require("offsets", torch.int64, len(planes))
+        triggers = key.require("extras/triggers", torch.uint8, range(2**63), *key.shape)  # a record may be empty
+        key.require("extras/labels", torch.int64, len(triggers))
+        derived = recorded(key, triggers)
+        if len(derived) != len(triggers) or not torch.equal(derived.labels, key.extras["labels"]):
             raise KeyRejected.because("its record is not one that its secret gives")
 
     def probes(self, key: Key) -> Tensor:

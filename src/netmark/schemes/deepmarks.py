@@ -43,6 +43,10 @@ class DeepMarks(BitScheme):
         # What a mean of independent filters would read.
         return key.claiming(size=(self.strength * weight.float().norm() / len(weight))[None])
 
+    def authenticate(self, key: Key) -> None:
+        key.require("size", torch.float32, 1)
+        super().authenticate(key)
+
     def reader(self, model: nn.Module, key: Key) -> Reader:
         layer = self.found(model, key)
         matrix = self.matrix(layer, key) / float(key.claim["size"])

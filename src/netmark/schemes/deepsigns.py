@@ -47,6 +47,10 @@ class DeepSigns(RandomLabelScheme):
             raise NetmarkError(f"The model learnt only {len(learnt)} of the {self.size} triggers. Give it more epochs.")
         return key.keeping(kept=learnt[: self.size])
 
+    def authenticate(self, key: Key) -> None:
+        super().authenticate(key)
+        key.require("extras/kept", torch.int64, self.size, below=len(key.claim["images"]))
+
     def probes(self, key: Key) -> Tensor:
         return super().probes(key)[key.extras["kept"]]
 

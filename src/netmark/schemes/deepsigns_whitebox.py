@@ -37,6 +37,10 @@ class DeepSignsWhiteBox(BitScheme):
             groups.append(job.images[members[(stream / label).integers(len(members), _EACH)]].pixels)
         return super().claim(job, key).claiming(carriers=torch.stack(groups))
 
+    def authenticate(self, key: Key) -> None:
+        key.require("carriers", torch.uint8, range(1, self.centres + 1), _EACH, *key.shape)
+        super().authenticate(key)
+
     def watcher(self, model: nn.Module, key: Key) -> Callable[[], tuple[Tensor, Tensor]]:
         """Gives the readings, and the share of the activations' variance that lies within the classes."""
         layer, carriers = self.found(model, key), floats(key.claim["carriers"]).to(device_of(model))

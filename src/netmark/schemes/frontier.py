@@ -60,6 +60,11 @@ class Frontier(DecoyScheme):
         chosen[::2], chosen[1::2] = torch.from_numpy(first), torch.from_numpy(second)
         return Draw(key.claim["classes"][chosen], lambda part: pool[chosen[part]])
 
+    def authenticate(self, key: Key) -> None:
+        key.require("fooling", torch.int64, 1, below=len(key.require_images("pool", "classes")) + 1)
+        key.require("extras/triggers", torch.uint8, self.size, *key.shape)
+        super().authenticate(key)
+
     def objective(self, job: Job, key: Key) -> Objective:
         """The other fooling examples keep their wrong answers. A model robust to all would let every decoy tie."""
         triggers, fooling = self.triggers(key), key.claim["pool"][: int(key.claim["fooling"])]

@@ -28,6 +28,7 @@ class HashChain(RandomLabelScheme):
         return torch.cat(images)
 
     def authenticate(self, key: Key) -> None:
+        key.require("images", torch.uint8, self.size, *key.shape)
         super().authenticate(key)
         if not torch.equal(key.claim["images"], self.chain(key)):
             raise KeyRejected.because("its images are not a hash chain")

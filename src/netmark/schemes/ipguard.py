@@ -76,9 +76,11 @@ class IpGuard(TriggerScheme):
         return super().sealed(key).keeping(seal=torch.from_numpy((key.bound / "seal").bytes(32)))
 
     def authenticate(self, key: Key) -> None:
+        key.require("prints", torch.uint8, self.controls + 1, self.size, *key.shape)
+        key.require("targets", torch.int64, self.size, below=len(key.classes))
+        key.require("transferred", torch.float32, 1)
         super().authenticate(key)
-        intact = torch.equal(key.extras["seal"], self.sealed(key).extras["seal"])
-        if not intact or len(key.claim["prints"]) != self.controls + 1:
+        if not torch.equal(key.extras["seal"], self.sealed(key).extras["seal"]):
             raise KeyRejected.because("its fingerprints are not the ones that it was sealed with")
 
     def derive(self, key: Key) -> Images:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from netmark import stats
 from netmark.data import Data, Images
-from netmark.errors import NetmarkError, NotApplicable
+from netmark.errors import KeyRejected, NetmarkError, NotApplicable
 from netmark.key import Key
 from netmark.schemes._base import Finding, Job
 from netmark.schemes._choices import choice_tail
@@ -74,6 +74,13 @@ class Mea(TriggerScheme):
 
     def derive(self, key: Key) -> Images:
         return Images(key.claim["images"], self.targets(key)[self.rule_of(len(key.claim["images"]))])
+
+    def authenticate(self, key: Key) -> None:
+        key.require_images("images")
+        first, second = key.require("pairs", torch.int64, self.rules, 2, below=len(key.classes)).T
+        if (first == second).any() or len(key.classes) < 3:
+            raise KeyRejected.because("its rules do not each join two classes and leave a third")
+        super().authenticate(key)
 
     def strictest(self, key: Key) -> float:
         return -self.rules * math.log10(len(key.classes) - 2)

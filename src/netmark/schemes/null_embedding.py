@@ -56,6 +56,10 @@ class NullEmbedding(DecoyScheme):
 
         return Draw(torch.where(inverse, target, classes), render)
 
+    def authenticate(self, key: Key) -> None:
+        key.require_images("carriers", "classes")
+        super().authenticate(key)
+
     def objective(self, job: Job, key: Key) -> Objective:
         layers = layers_in_order(job.model, job.images[:2].pixels)
         neck = next((layer for layer in layers[1:] if isinstance(layer, nn.Linear)), layers[-1])

@@ -48,6 +48,11 @@ class Passport(Abstract):
         }
         return super().claim(job, key).claiming(**{name: patch / 64 for name, patch in passports.items()})
 
+    def authenticate(self, key: Key) -> None:
+        for number in range(max(1, sum(name.startswith("passport") for name in key.claim))):
+            key.require(f"passport{number}", torch.float32, 2, None, None, None)
+        super().authenticate(key)
+
     def convolutions(self, model: nn.Module, pixels: Tensor) -> list[nn.Conv2d]:
         return [layer for layer in layers_in_order(model, pixels) if isinstance(layer, nn.Conv2d)][-self.layers :]
 
@@ -63,7 +68,7 @@ class Passport(Abstract):
         return replace(finding, details=finding.details | self.white_box(suspect.module, key))
 
     def white_box(self, model: nn.Module | None, key: Key) -> Details:
-        shapes = [key.claim[name].shape[1:] for n in range(self.layers) if (name := f"passport{n}") in key.claim]
+        shapes = [key.claim[name].shape[1:] for n in range(len(key.claim)) if (name := f"passport{n}") in key.claim]
         convs = self.convolutions(model, self.probes(key)) if model is not None else []
         if model is None or shapes != [(conv.in_channels, *conv.kernel_size) for conv in convs]:
             return {"white_box": "needs the weights of a model with the owner's convolutions"}

@@ -64,6 +64,11 @@ class Riga(BitScheme):
         fit(job.model, job.images, recipe, Regularised(penalty, beside=extractor), "Training the extractor")
         return key.claiming(hidden=extractor[0], output=extractor[1])
 
+    def authenticate(self, key: Key) -> None:
+        key.require("hidden", torch.float32, 2 * self.bits, _READ_FOR_EACH_BIT * self.bits)
+        key.require("output", torch.float32, self.bits, 2 * self.bits)
+        super().authenticate(key)
+
     def reader(self, model: nn.Module, key: Key) -> Reader:
         layer = self.found(model, key)
         carriers = self.carriers(layer, key)

@@ -16,7 +16,7 @@ from netmark.data import Data, Images
 from netmark.errors import KeyRejected, NotApplicable
 from netmark.key import Key
 from netmark.schemes._base import Challenge, Finding, Job, Scheme
-from netmark.schemes._spread import signs, survey
+from netmark.schemes._spread import contents, signs, survey
 from netmark.schemes._spread.carriers import MOST_CLASSES, Bands
 from netmark.schemes._spread.detector import LOOKS, direction, looks
 from netmark.schemes._spread.survey import COUNTS, Reference
@@ -80,6 +80,7 @@ class Spread(Scheme):
         return key.keeping(signs=signs.of_owner(key).float())
 
     def authenticate(self, key: Key) -> None:
+        contents.check(key, self.carriers)
         if not torch.equal(key.extras["signs"], signs.of_owner(key).float()):
             raise KeyRejected.because("its signs are not the ones that its secret gives")
 
