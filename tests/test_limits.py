@@ -154,12 +154,17 @@ def test_reply_size(marked, serve):
     assert "of 100,000,000 bytes" in capped.outcome(lambda: netmark.verify(batched, key).message)
 
 
-def test_a_server_cannot_ask_for_requests_of_any_size():
+@pytest.mark.xdist_group("abstract")
+def test_a_server_cannot_ask_for_requests_of_any_size(marked, serve):
     def declared(*shape, name="x"):
         return Signature.declared(json.dumps({"inputs": [{"name": name, "datatype": "FP32", "shape": shape}]}))
 
     assert declared(128, 3, 224, 224) == ("x", "FP32", 128, [3, 224, 224])
-    assert declared(4096, 3, 4096, 4096) == declared(*[1] * 99) == declared(1, 4, name="\ud800") == Signature()
+    assert declared(True, 4).batch is None
+    assert declared(1, 3, 4096, 4096) == declared(*[1] * 99) == declared(1, 4, name="\ud800") == Signature()
+    key = marked("abstract")[1]
+    url = serve(lambda _: {"inputs": [{"name": "x", "datatype": "FP32", "shape": [4096, 3, 2000, 2000]}]}).url
+    refused(lambda: netmark.verify(f"{url}/v2/models/m", key), "limited to 20,000,000 values")
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from netmark.suspects.remote.endpoint import PLACEHOLDER, Endpoint
 _VALUES_PER_REQUEST = 100_000  # about 1 MB of JSON, which is where servers begin to refuse
 _BATCH = 32
 MOST_VALUES = 20_000_000
-"""In one request of the shape that a server declares. A larger declaration is ignored."""
+"""In one request of the shape that a server declares."""
 
 
 class Signature(NamedTuple):
@@ -34,12 +34,12 @@ class Signature(NamedTuple):
         """From the Open Inference Protocol's model metadata, which may list no inputs."""
         try:
             (entry,) = json.loads(metadata)["inputs"]
-            batch, *dims = (side if isinstance(side, int) and side > 0 else None for side in entry["shape"])
+            batch, *dims = (side if type(side) is int and side > 0 else None for side in entry["shape"])
             found = cls(str(entry["name"]), str(entry["datatype"]), batch if (batch or 0) <= 4096 else None, dims)
         except (KeyError, TypeError, ValueError, RecursionError):
             return cls()
         sound = len(dims) <= 8 and f"{found.name}{found.datatype}".isprintable()
-        return found if sound and (found.batch or 1) * found.values <= MOST_VALUES else cls()
+        return found if sound and found.values <= MOST_VALUES else cls()
 
     @property
     def values(self) -> int:
@@ -143,9 +143,14 @@ class Requests(NamedTuple):
         used = PLACEHOLDER.findall(json.dumps(self._template(Form())))
         if not used or "image" in used:
             return [1]
+        values = max(math.prod(self.key.shape), self.signature.values)
+        if (fixed := self.signature.batch or 0) * values > MOST_VALUES:
+            raise NetmarkError(
+                f"The server takes only batches of {fixed:,} images, and a request is limited to {MOST_VALUES:,} "
+                "values. Test a deployment that takes smaller batches."
+            )
         if stated := self.signature.batch or self.endpoint.batch:
             return [stated]
-        values = max(math.prod(self.key.shape), self.signature.values)
         size = min(_BATCH, _VALUES_PER_REQUEST // values, self.endpoint.budget or _BATCH)
         return [size, 1] if size > 1 else [1]
 
