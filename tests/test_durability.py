@@ -3,6 +3,7 @@
 import itertools
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import time
@@ -19,6 +20,9 @@ import netmark
 from netmark import NetmarkError, drafts, files, roster
 from netmark.cli import app
 from netmark.io.datasets import cache
+from netmark.jobs.recommending import running
+from netmark.jobs.recommending.race import Race
+from netmark.jobs.recommending.ranking import BadCase
 from netmark.studies.folder import Folder
 from netmark.suspects.remote.journal import Journal
 
@@ -174,6 +178,21 @@ def test_a_result_that_cannot_be_printed_gives_one_message():
     with Path("/dev/full").open("w") as full:
         run = subprocess.run([sys.executable, "-m", "netmark", "list", "archs"], stdout=full, stderr=subprocess.PIPE)
     assert (run.returncode, run.stderr.count(b"\n"), b"No space left" in run.stderr) == (2, 1, True)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only there are workers forked")
+def test_the_workers_of_a_killed_race_end_with_it(tmp_path):
+    def race():
+        def perform(_):
+            os.kill(parent, signal.SIGKILL)
+            time.sleep(60)
+            (tmp_path / "outlived").touch()
+
+        parent = os.getpid()
+        running.run(Race(["endless"], ["prune"], [], BadCase(), lambda: 600, 2), perform)
+
+    assert in_child(race) == KILLED  # this waits for the workers too, since they hold its pipe
+    assert not (tmp_path / "outlived").exists()
 
 
 def cli(line):
