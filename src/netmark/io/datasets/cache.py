@@ -24,11 +24,11 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "netmark").expanduser()
 
 
-def fingerprint(paths: Iterable[str]) -> str:
+def fingerprint(paths: Iterable[Path]) -> str:
     """Changes when a file is added, removed, moved or written, also by a tool that restores its time."""
-    digest = hashlib.sha256()
-    for path in map(Path, paths):
-        digest.update(os.fsencode(path.absolute()) + b"\0")
+    digest, here = hashlib.sha256(), os.fsencode(Path.cwd())
+    for path in paths:
+        digest.update(os.path.join(here, os.fsencode(path)) + b"\0")  # noqa: PTH118  # pathlib is slower than stat
         with suppress(OSError):  # decoding names the unreadable ones
             status = path.stat()
             digest.update(f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}\0".encode())

@@ -19,8 +19,9 @@ _FLOAT = re.compile(r"-?\d+(\.\d+([eE][+-]?\d+)?|[eE][+-]\d+)")
 
 def read_listing(file: Path) -> Source:
     splits: dict[str, dict[Path, Row]] = {}
-    for path, row in sorted(_located(read_table(file), file).items()):  # so that sorting the rows changes nothing
-        splits.setdefault(str(row.split), {})[path] = row
+    located = _located(read_table(file), file)
+    for path in sorted(located, key=lambda path: path.parts):  # so that sorting the rows changes nothing
+        splits.setdefault(str(located[path].split), {})[path] = located[path]
     if "train" not in splits:
         raise NetmarkError(f"No row of {file} is in the split 'train'. Add some, or remove the split column.")
     _require_one_spelling(list(splits["train"].values()), file)

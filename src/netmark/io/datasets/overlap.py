@@ -1,6 +1,7 @@
 """Test images that are also training images, which flatter every accuracy."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from netmark import progress
@@ -11,7 +12,11 @@ from netmark.io.datasets.source import Split
 
 def refuse_same_files(splits: Sequence[Split], name: str) -> None:
     """Links count as the files that they lead to."""
-    if len(splits) == 2 and (test := _files(splits[1])) and test <= _files(splits[0]):
+    if len(splits) < 2 or not (test := _files(splits[1])):
+        return
+    # Resolving every path would take longer than decoding, and one file's inode nearly always settles the matter.
+    train, first = _files(splits[0]), _inode(test[0])
+    if first in map(_inode, train) and set(map(Path.resolve, test)) <= set(map(Path.resolve, train)):
         raise NetmarkError(
             f"The test pictures of {name} are the same files as its training pictures, so no accuracy could be "
             "trusted. Give other test pictures, or none: a fifth of the rest is then held out."
@@ -27,9 +32,15 @@ def note_copies(data: Data) -> None:
         )
 
 
-def _files(split: Split) -> set[Path]:
+def _files(split: Split) -> list[Path]:
     pictures = split.images if isinstance(split.images, list) else []
-    return {picture.content.resolve() for picture in pictures if isinstance(picture.content, Path)}
+    return [picture.content for picture in pictures if isinstance(picture.content, Path)]
+
+
+def _inode(path: Path) -> int | None:
+    with suppress(OSError):  # decoding names the unreadable ones
+        return path.stat().st_ino
+    return None
 
 
 def _hashes(images: Images) -> list[int]:

@@ -38,8 +38,9 @@ _REVISION = 1
 
 def decode(pictures: list[Picture], shape: Shape | None, framing: Framing, resizable: bool) -> Tensor | Stored:
     """Pictures that all have one shape keep it unless `resizable`. Others are framed to `shape`, or to a default."""
-    if resizable and all(isinstance(picture.content, Path) for picture in pictures):
-        return _cached(pictures, shape, framing)
+    paths = [picture.content for picture in pictures if isinstance(picture.content, Path)]
+    if resizable and len(paths) == len(pictures):
+        return _cached(pictures, cache.fingerprint(paths), shape, framing)
     shapes = _survey(pictures)
     if not resizable and len(set(shapes)) == 1:
         pixels, altered = _in_memory(pictures, shapes[0], Framing())
@@ -49,8 +50,7 @@ def decode(pictures: list[Picture], shape: Shape | None, framing: Framing, resiz
     return _in_memory(pictures, shape or _typical(shapes), framing)[0]
 
 
-def _cached(pictures: list[Picture], shape: Shape | None, framing: Framing) -> Stored:
-    files = cache.fingerprint(picture.name for picture in pictures)
+def _cached(pictures: list[Picture], files: str, shape: Shape | None, framing: Framing) -> Stored:
     if shape is None:  # kept too, since Pillow decodes a PNG to find its rotation
         note = cache.entry(f"shape {files}", _SHAPE.size, lambda: [_SHAPE.pack(*_typical(_survey(pictures)))])
         shape = _SHAPE.unpack_from(note.read_bytes())
@@ -152,7 +152,9 @@ def _draw(image: Image.Image, target: NDArray[np.uint8], framing: Framing) -> Sh
     if tall * wide > MAX_PICTURE_PIXELS:
         raise Image.DecompressionBombError("a thin strip grows without bound when its shorter side is enlarged")
     top, left = framing.margin(tall, height), framing.margin(wide, width)
-    image = image.resize((wide, tall), Image.Resampling[framing.interpolation.upper()])
-    image = image.crop((left, top, left + width, top + height))
-    target[:] = np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
+    if image.size != (wide, tall):
+        image = image.resize((wide, tall), Image.Resampling[framing.interpolation.upper()])
+    if image.size != (width, height):
+        image = image.crop((left, top, left + width, top + height))
+    target[:] = np.frombuffer(image.tobytes(), np.uint8).reshape(height, width, channels).transpose(2, 0, 1)
     return original

@@ -75,7 +75,7 @@ def listed(names: Sequence[str], most: int = 10) -> str:
 
 def visible(folder: Path) -> list[Path]:
     """A folder's entries in order, less the hidden ones and those that archivers and file servers leave."""
-    return sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "@eaDir")))
+    return sorted((path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX", "@eaDir"))), key=str)
 
 
 @contextmanager
