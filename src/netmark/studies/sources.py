@@ -12,6 +12,7 @@ from netmark.errors import NetmarkError, unknown
 from netmark.io.catalogue import DATASETS, known_as
 from netmark.io.datasets import load_data, load_pixels
 from netmark.io.datasets.named import local_copy
+from netmark.studies import steps
 from netmark.studies.folder import Folder
 from netmark.studies.spec import Spec
 from netmark.studies.steps import Source
@@ -87,12 +88,7 @@ class Sources:
 
 
 def data_digest(data: Data) -> str:
-    digest = hashlib.sha256(repr((data.classes, data.mirrors, data.shape, len(data.train))).encode())
-    for part in (data.train, data.test):
-        digest.update(part.labels.contiguous().numpy().data)
-        for pixels in part.batches(1024):
-            digest.update(pixels.contiguous().numpy().data)
-    return digest.hexdigest()
+    return steps.digest(data.classes, data.mirrors, data.shape, data.train.digest, data.test.digest)
 
 
 def pixel_digest(pixels: Tensor) -> str:
