@@ -11,6 +11,7 @@ from netmark.data import Images, floats
 from netmark.model import batches
 
 MOST_CLASSES = 4000
+_MOST_EXACT = 2000  # dimensions. Past that, a full decomposition takes longer than training a small model
 
 
 class Carriers(NamedTuple):
@@ -99,6 +100,10 @@ def _coarse(pixels: Tensor | Images, mirrored: bool = False) -> Tensor:
 
 def _leading(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """Up to `count` principal directions of the rows, and their variances, without those that have none."""
-    values, vectors = torch.linalg.eigh((rows.T @ rows).double())
-    kept = min(count, int((values > 1e-5 * values[-1]).sum()))
-    return vectors.flip(1)[:, :kept].float(), values.flip(0)[:kept].float()
+    if rows.shape[1] > _MOST_EXACT:
+        _, deviations, vectors = torch.svd_lowrank(rows, min(count + 64, len(rows)), niter=3)
+        values = deviations.square()
+    else:
+        values, vectors = (part.flip(-1) for part in torch.linalg.eigh((rows.T @ rows).double()))
+    kept = min(count, int((values > 1e-5 * values[0]).sum()))
+    return vectors[:, :kept].float(), values[:kept].float()
