@@ -18,6 +18,7 @@ import pytest
 from studying import SMALL, done, processes, rows, started, until, written
 
 import netmark
+from netmark import drafts
 from netmark.report.studies import writing
 from netmark.report.studies.records import FILES, Study
 from netmark.studies import board, doing, local
@@ -165,6 +166,18 @@ def test_a_failed_cell_is_recorded_and_retried(copied, monkeypatch):
     assert "ZeroDivisionError" in (copied / "report.html").read_text("utf-8")
     summary = netmark.study(file, copied, workers=1)
     assert (summary.ran, summary.failed) == (2, 0)
+
+
+def test_a_full_disk_stops_the_study_at_once(copied, monkeypatch):
+    def full(draft, target):
+        tried.append(target)
+        raise OSError(28, "No space left on device")
+
+    file, tried = written(copied.parent, SMALL.replace("step = 0.3", "step = [0.4, 0.45]")), []
+    monkeypatch.setattr(drafts, "publish", full)
+    with pytest.raises(netmark.NetmarkError, match="No space left"):
+        netmark.study(file, copied, workers=1)
+    assert len(tried) == 1
 
 
 def test_a_mark_that_embed_would_refuse_is_measured(copied):

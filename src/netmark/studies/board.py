@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 from typing import Protocol
 
-from netmark import progress
+from netmark import files, progress
+from netmark.errors import NetmarkError
 from netmark.studies.folder import Folder
 from netmark.studies.steps import Step
 
@@ -90,6 +91,8 @@ class _Board:
             failure, died = worker.do(step), False
         except Died as cause:
             failure, died = f"Its worker died {TRIES} times ({cause}). It may have run out of memory.", True
+        if failure.startswith(files.CANNOT_WRITE):  # every other step would do its work and then fail too
+            raise NetmarkError(failure)
         with self.changed:
             self.busy[_model(step)] -= 1
             self.deaths[step.id] += died
