@@ -65,6 +65,9 @@ class Entangling(Carrying):
         self.targets, self.layers, self.kappa = targets.to(device_of(layers[0])), layers, kappa
         self.temperatures = torch.ones(len(layers), device=device_of(layers[0]))
 
+    def state(self) -> list[Tensor]:
+        return [self.temperatures]
+
     def extra(self, pixels: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         (triggers, wanted), (targets, _) = super().extra(pixels, labels), picked(self.targets, _GROUP, pixels.device)
         return torch.cat([triggers, targets]), wanted.repeat(2)

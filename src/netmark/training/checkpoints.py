@@ -36,7 +36,7 @@ class Resumable:
     def secret(self) -> bytes:
         """A secret that is in no key yet: the interrupted job's, since its weights learnt that mark, or a fresh one."""
         with suppress(OSError):
-            self._secret = self.folder and (self.folder / "secret").read_bytes()
+            self._secret = (self.folder / "secret").read_bytes() if self.folder else None
         self._secret = self._secret or secrets.token_bytes(32)
         return self._secret
 
