@@ -98,6 +98,14 @@ def test_a_description_takes_a_file_beside_it_or_a_table(original, tmp_path):
 
 
 @pytest.mark.xdist_group("abstract")
+def test_an_onnx_suspect_takes_class_names(marked, tmp_path):
+    model, key = marked("abstract")
+    netmark.export(netmark.load(model, {"classes": [*"9876543210"]}), tmp_path / "m.onnx")
+    verdict = netmark.verify(tmp_path / "m.onnx", key, arch={"classes": key.classes})
+    assert "labels match the key's" in verdict.details["alignment"]
+
+
+@pytest.mark.xdist_group("abstract")
 def test_an_endpoint_takes_the_suspect_s_labels_file(marked, serve, tmp_path):
     model, key = marked("abstract")
     server = serve(lambda request: 9 - top(model, decoded(request.body)))

@@ -20,7 +20,7 @@ CLASSES = TAG, FORMULA, "../x", ESCAPE, "@A1", "{{ 7*7 }}", "$\\x$", "a\nb", "-1
 RECIPIENT = "=<script>/../../x"
 MODEL, DATA = f"={TAG}.safetensors", f"@{TAG}.npz"
 STUDY = f"""
-title = "{TAG}"
+title = "{TAG}\\u001b[2J"
 data = "{DATA}"
 archs = "lenet1"
 train = {{ epochs = 0.1, min_steps = 1 }}
@@ -31,6 +31,7 @@ schemes = {{ name = "uchida", label = "../../{TAG}", bits = 20 }}
 def run(*words, status=0):
     result = CliRunner().invoke(app, words)
     assert result.exit_code == status, result.output
+    assert "\x1b" not in result.output
     return result.output
 
 
@@ -55,6 +56,8 @@ def test_names_stay_text_and_stay_inside(digits, tmp_path, monkeypatch):
     assert f"given to {RECIPIENT}." in run("verify", str(copy), *key, "--evidence", "evidence")
     run("audit", str(copy), *key, *data, "--control", MODEL, "--out", "audit")
     assert TAG in run("study", "study.toml", "--out", "study", "--workers", "1")
+    np.savez("other.npz", x=small, y=labels, classes=[ESCAPE + "!", *CLASSES[1:]])
+    assert r"\x1b[2J!" in run("attack", MODEL, "--with", "prune", "--data", "other.npz", "--out", "no", status=2)
     run("export", MODEL, "--out", "model.onnx")
 
     assert json.loads(onnx.load("model.onnx").metadata_props[0].value) == {"classes": list(CLASSES)}
@@ -67,5 +70,5 @@ def test_names_stay_text_and_stay_inside(digits, tmp_path, monkeypatch):
         cells = [cell for row in csv.reader(sheet.read_text().splitlines(keepends=True)) for cell in row]
         assert all(float(cell) <= 0 for cell in cells if cell.lstrip().startswith(("=", "+", "-", "@")))
     made = {"advice", "audit", "copies", "evidence", "study", "owner.key", "model.onnx"}
-    assert {path.name for path in work.iterdir()} == made | {MODEL, DATA, "study.toml"}
+    assert {path.name for path in work.iterdir()} == made | {MODEL, DATA, "other.npz", "study.toml"}
     assert [*tmp_path.iterdir(), *work.parent.iterdir(), *copy.parent.iterdir()] == [work.parent, work, copy]

@@ -35,7 +35,7 @@ def test_a_stored_key_still_finds_its_mark(path):
     found, then = verdict_on(path), expected(path)
     assert (found["outcome"], found["digest"], found["recipients"]) == ("detected", then["digest"], then["recipients"])
     for figure in "log10_p", "recall":  # another machine may round a few answers otherwise
-        assert found[figure] == pytest.approx(then[figure], rel=0.1)
+        assert (found[figure] or 0) == pytest.approx(then[figure] or 0, rel=0.1)
 
 
 @each("models/*")

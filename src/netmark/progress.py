@@ -1,5 +1,6 @@
 """Progress on standard error. The library is silent unless a caller enters `showing()`."""
 
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_STEERING = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 _display: ContextVar["Progress | None"] = ContextVar("display", default=None)
 
 
@@ -31,10 +33,15 @@ def showing() -> Iterator[None]:
             _display.reset(token)
 
 
+def printable(text: str) -> str:
+    """Names come from strangers' files too, so what could steer a terminal is spelled out."""
+    return _STEERING.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
 def note(message: str) -> None:
     """Say which stage has begun."""
     if display := _display.get():
-        display.console.print(message)
+        display.console.print(printable(message))
 
 
 def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
@@ -43,7 +50,7 @@ def track(items: Iterable[T], description: str, total: int) -> Iterator[T]:
     if display is None:
         yield from items
         return
-    task = display.add_task(description, total=total)
+    task = display.add_task(printable(description), total=total)
     try:
         for item in items:
             yield item

@@ -25,7 +25,7 @@ def working() -> Iterator[None]:
 def show(as_json: bool, result: Any, *lines: str) -> None:
     text = json.dumps(result, allow_nan=False) if as_json else "\n".join(line for line in lines if line)
     try:
-        print(text, flush=True)
+        print(progress.printable(text), flush=True)
     except BrokenPipeError:  # the reader has seen enough, and Typer ends quietly
         raise
     except OSError as error:
@@ -35,7 +35,7 @@ def show(as_json: bool, result: Any, *lines: str) -> None:
 
 
 def _fail(message: str) -> NoReturn:
-    print(f"Error: {message}", file=sys.stderr)
+    print(f"Error: {progress.printable(message)}", file=sys.stderr)
     raise typer.Exit(2) from None
 
 

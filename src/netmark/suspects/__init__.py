@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from netmark.archs import description
 from netmark.errors import NetmarkError
 from netmark.files import PathLike
 from netmark.io.models import ArchLike, as_model
@@ -51,7 +52,9 @@ def opened(
     elif settings:
         raise NetmarkError("--set describes an HTTP endpoint, and this suspect is none. Give a URL, or leave it out.")
     elif suffix == ".onnx":
-        yield OnnxSource(Path(name).expanduser(), key, f"the ONNX file {Path(name).name}")
+        source = OnnxSource(Path(name).expanduser(), key, f"the ONNX file {Path(name).name}")
+        source.names = description.read(None if isinstance(arch, nn.Module) else arch).classes or source.names
+        yield source
     else:
         yield _local(suspect, fewest_outputs(key), arch)
 

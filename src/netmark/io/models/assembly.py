@@ -47,7 +47,7 @@ def own_net(given: Description, instance: nn.Module | None) -> nn.Module | None:
     return construct(given) if is_own(given.arch) else None
 
 
-def named_net(description: Description, count: int, weights: Mapping[str, Tensor] | None = None) -> nn.Module:
+def named_net(description: Description, count: int, weights: Mapping[str, Tensor]) -> nn.Module:
     check_classes(count)
     with bounded(weights):
         return network(description.arch, description.shape, count, description.arguments)

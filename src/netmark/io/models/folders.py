@@ -30,8 +30,9 @@ def load(folder: Folder, given: Description) -> nn.Module:
         if "architecture" in config:
             origin = Origin(format="timm", config=config, overruled=bool(given.size))
             description = given.over(timm_config.described(config))
-            net = named_net(description, timm_config.count(config))
-            fill(net, unprefixed(_tensors(folder), net.state_dict())[1], folder.name)
+            count, tensors = timm_config.count(config), _tensors(folder)
+            net = named_net(description, count, tensors)
+            fill(net, unprefixed(tensors, net.state_dict())[1], folder.name)
         elif "model_type" in config:
             processor = {} if given.size else transformers_config.processor_in(folder)
             origin = Origin(format="transformers", processor=processor, overruled=bool(given.size))

@@ -24,15 +24,15 @@ _REMEDY = "Check its settings, and the architecture's name."
 
 
 @contextmanager
-def bounded(weights: Mapping[str, Tensor] | None) -> Iterator[None]:
+def bounded(weights: Mapping[str, Tensor]) -> Iterator[None]:
     """Stop building, before the tensor is made, where the network outgrows the memory or the `weights` meant for it."""
-    held = None if weights is None else sum(tensor.numel() for tensor in weights.values())
+    held = sum(tensor.numel() for tensor in weights.values())
     with memory.explained("build the network"), _Counting(held):
         yield
 
 
 class _Counting(TorchFunctionMode):
-    def __init__(self, held: int | None) -> None:
+    def __init__(self, held: int) -> None:
         self.held, self.room, self.values, self.tensors = held, memory.room(), 0, 0
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -40,7 +40,7 @@ class _Counting(TorchFunctionMode):
             self.values, self.tensors = self.values + values, self.tensors + 1
             if self.tensors > MOST_TENSORS:
                 raise NetmarkError(f"The network has more tensors than the limit of {MOST_TENSORS:,}. {_REMEDY}")
-            if self.held is not None and self.values > (most := 2 * self.held + SPARE_VALUES):
+            if self.values > (most := 2 * self.held + SPARE_VALUES):
                 raise NetmarkError(
                     f"The weights do not fit the architecture: it asks for {self.values:,} values or more, and the "
                     f"limit for a file that holds {self.held:,} is {most:,}. {_REMEDY}"
