@@ -1,41 +1,103 @@
-"""How often honest models are accused under `spread`, over many keys. Give it folders that spread_table.py filled.
+"""How often honest models are accused, under each scheme, over many keys.
 
-A key's signs are the only part that its secret draws after the claim is fixed, so each further secret gives a valid key
-for the same claim. Honest models are the owner's own unmarked one, and those of every other seed, marked or not.
+A scheme marks several models. Labels and signs are all that a secret draws once the claim is fixed, so a fresh secret
+makes a fresh key for the same claim, and every pair gets one. The honest models are the owners' unmarked ones, others
+of the same task, the marked ones (their secrets are others), an untrained one and a constant one. The scheme's test is
+called directly, since `verify` would stop the last two as inconclusive.
 """
 
 import argparse
+import copy
 import secrets
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, partial
+from itertools import cycle, product
 from pathlib import Path
 
-from common import table
+import torch
+from common import cached, marked, table, trained
+from scipy.stats import binom
+from torch import nn
 
 import netmark
+from netmark import Key, registry, stats
+from netmark.data import Data
+from netmark.errors import Inconclusive
+from netmark.model import reinitialised
 from netmark.schemes._base import Challenge
-from netmark.schemes._spread.signs import finding
-from netmark.schemes.spread import Spread
+from netmark.schemes._spread import signs
+from netmark.schemes._verdicts import scheme_of
 from netmark.suspects import as_suspect
 
-LEVELS = 0.5, 0.05, 0.01, 0.001
+LEVELS = 0.05, 0.01, 0.001
+
+
+def pair(model: nn.Module, key: Key, data: Data) -> Callable[[], float]:
+    """Gives log10 of the model's p-value under a fresh key with this claim."""
+    scheme, suspect = scheme_of(key), as_suspect(model, key.classes)
+    directions = cache(lambda: scheme.directions(suspect, key, Challenge()))  # they owe nothing to the secret
+
+    def test() -> float:
+        fresh = replace(key, secret=secrets.token_bytes(32))
+        if key.scheme == "spread":
+            return signs.finding(directions(), fresh, LEVELS[-1]).log10_p
+        if key.scheme == "dawn":  # another secret alters other answers, so it needs a record of its own
+            fresh = fresh.keeping(triggers=data.train.pixels[:4000])
+        return scheme.test(suspect, scheme.sealed(fresh), LEVELS[-1]).log10_p
+
+    return test
+
+
+def p_values(name: str, args: argparse.Namespace, data: Data, honest: list[nn.Module]) -> Iterator[float]:
+    owners = honest[: args.claims if name == "spread" else 1]
+    made = [marked(args.out / f"{name}-{number}", model, data, name) for number, model in enumerate(owners)]
+    if name == "ipguard":  # its chance is over the training of models, so each pair needs a new one
+        for seed in range(1000, 1000 + args.models):
+            yield netmark.verify(netmark.train("lenet5", data, seed=seed), made[0][1]).log10_p
+        return
+    constant = copy.deepcopy(honest[0])
+    nn.init.zeros_(constant.net[-1].weight)
+    models = [*honest, *(model for model, _ in made), reinitialised(honest[0]), constant]
+    deadline = time.process_time() + args.seconds
+    for test in cycle([pair(model, key, data) for (_, key), model in product(made, models)]):
+        if name != "spread" and time.process_time() > deadline:
+            return
+        try:
+            yield test()
+        except Inconclusive:  # such as a white-box key and another architecture
+            continue
+
+
+def counted(name: str, args: argparse.Namespace, data: Data, honest: list[nn.Module]) -> dict[str, object]:
+    found = [p for _, p in zip(range(args.pairs), p_values(name, args, data, honest), strict=False)]
+    levels = LEVELS[:1] if name == "ipguard" else LEVELS
+    return {"pairs": len(found), "accused": [sum(stats.reaches(p, level) for p in found) for level in levels]}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folders", type=Path, nargs="+")
-    parser.add_argument("--secrets", type=int, default=100)
+    parser.add_argument("--data", default="digits")
+    parser.add_argument("--schemes", nargs="+", default=list(registry.summaries("schemes")))
+    parser.add_argument("--pairs", type=int, default=20_000, help="the most for one scheme")
+    parser.add_argument("--seconds", type=float, default=20, help="of testing, for each scheme but spread")
+    parser.add_argument("--claims", type=int, default=8, help="models that spread marks")
+    parser.add_argument("--models", type=int, default=40, help="independent models for ipguard")
+    parser.add_argument("--out", type=Path, default=Path("runs/accusations"))
     args = parser.parse_args()
 
-    scheme, found = Spread(), []
-    for folder in args.folders:
-        for path in folder.glob("*/owner.key"):
-            key = netmark.Key.load(path)
-            fresh = [replace(key, secret=secrets.token_bytes(32)) for _ in range(args.secrets - 1)]
-            for model in set(folder.glob("*/*.safetensors")) - {path.with_name("marked.safetensors")}:
-                directions = scheme.directions(as_suspect(model, key.classes), key, Challenge())
-                found += [10 ** finding(directions, each, 1).log10_p for each in (key, *fresh)]
-    shares = [f"{sum(p <= level for p in found) / len(found):.4f}" for level in LEVELS]
-    table(["Pairs", *(f"p <= {level}" for level in LEVELS), "Smallest p"], [[len(found), *shares, f"{min(found):.2g}"]])
+    torch.set_num_threads(1)
+    args.out.mkdir(parents=True, exist_ok=True)
+    data, archs, rows = netmark.load_data(args.data), ["lenet5"] * args.claims + ["lenet1", "lenet3"] * 2, []
+    honest = [trained(args.out / f"{seed}.safetensors", arch, data, seed=seed) for seed, arch in enumerate(archs)]
+    for name in args.schemes:
+        result = cached(args.out / f"{name}.json", partial(counted, name, args, data, honest))
+        pairs, counts = result["pairs"], list(zip(result["accused"], LEVELS, strict=False))
+        shares = [f"{count / pairs:.2%}" for count, _ in counts] + [""] * (len(LEVELS) - len(counts))
+        excess = any(count > binom.ppf(0.999, pairs, level) for count, level in counts)
+        rows.append([f"`{name}`", f"{pairs:,}", *shares, "**more than chance allows**" if excess else ""])
+    table(["Scheme", "Pairs", *(f"Accused at {level}" for level in LEVELS), ""], rows)
 
 
 if __name__ == "__main__":

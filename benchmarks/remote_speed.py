@@ -11,6 +11,8 @@ import random
 import sys
 import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
@@ -25,7 +27,19 @@ import netmark
 LATENCY, FAILURES, TARGET = 0.05, 0.05, 8
 
 
-def serve(weights: Path, ports: Any) -> None:
+@contextmanager
+def serving(weights: Path, latency: float, failures: float) -> Iterator[str]:
+    """The model's URL."""
+    context = multiprocessing.get_context("spawn")
+    ports = context.Queue()
+    (server := context.Process(target=serve, args=(weights, latency, failures, ports), daemon=True)).start()
+    try:
+        yield f"http://127.0.0.1:{ports.get(timeout=120)}"
+    finally:
+        server.kill()
+
+
+def serve(weights: Path, latency: float, failures: float, ports: Any) -> None:
     torch.set_num_threads(1)
     model = netmark.load(weights).requires_grad_(False)
 
@@ -33,12 +47,14 @@ def serve(weights: Path, ports: Any) -> None:
         protocol_version, disable_nagle_algorithm = "HTTP/1.1", True
 
         def do_POST(self) -> None:
-            body, due = self.rfile.read(int(self.headers["Content-Length"])), time.monotonic() + LATENCY
+            body, due = self.rfile.read(int(self.headers["Content-Length"])), time.monotonic() + latency
             if self.path == "/invocations":
                 pixels = torch.tensor(json.loads(body)["inputs"], dtype=torch.float32)
             else:
-                pixels = torch.from_numpy(np.array(Image.open(io.BytesIO(body))))[None, None] / 255
-            failed = random.random() < FAILURES
+                pixels = (
+                    torch.from_numpy(np.atleast_3d(np.array(Image.open(io.BytesIO(body))))).movedim(2, 0)[None] / 255
+                )
+            failed = random.random() < failures
             reply = b"" if failed else json.dumps({"predictions": model(pixels).argmax(1).tolist()}).encode()
             time.sleep(max(0, due - time.monotonic()))
             self.send_response(503 if failed else 200)
@@ -70,16 +86,12 @@ def main() -> None:
 
     digits, folder = netmark.load_data("digits"), args.folder / args.scheme
     _, key = marked(folder, trained(args.folder / "model.safetensors", "lenet5", digits), digits, args.scheme)
-    context = multiprocessing.get_context("spawn")
-    ports = context.Queue()
-    context.Process(target=serve, args=(folder / "marked.safetensors", ports), daemon=True).start()
-    url = f"http://127.0.0.1:{ports.get(timeout=120)}"
-
-    runs = {
-        "JPEG uploads, one request at a time": timed(url, key, send="jpeg", concurrency=1),
-        "JPEG uploads, default settings": timed(url, key, send="jpeg"),
-        "MLflow tensors in batches, default settings": timed(f"{url}/invocations", key),
-    }
+    with serving(folder / "marked.safetensors", LATENCY, FAILURES) as url:
+        runs = {
+            "JPEG uploads, one request at a time": timed(url, key, send="jpeg", concurrency=1),
+            "JPEG uploads, default settings": timed(url, key, send="jpeg"),
+            "MLflow tensors in batches, default settings": timed(f"{url}/invocations", key),
+        }
     (slow, expected), (fast, found), _ = runs.values()
     table(
         ["Run", "Seconds", "Times faster", "Queries", "Outcome", "log10 p"],
