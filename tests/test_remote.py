@@ -224,6 +224,20 @@ def test_a_budget_is_kept_and_the_next_run_goes_on(serve, label, key, tmp_path):
     assert netmark.recheck(tmp_path / "second").queries == 160
 
 
+def test_a_renewed_token_goes_on_but_another_model_is_asked_afresh(serve, model, rival, key, monkeypatch):
+    models = {"/stolen": model, "/honest": rival}
+    server = serve(lambda request: {"label": str(top(models[request.path], decoded(request.body)))})
+
+    def outcome(name, token, budget):
+        monkeypatch.setenv("MODEL", name)
+        monkeypatch.setenv("API_TOKEN", token)
+        return verify(server.url + "/${MODEL}", key, send="png", token_env="API_TOKEN", budget=budget).outcome
+
+    assert outcome("stolen", "first-token", 150) == "inconclusive"
+    assert outcome("honest", "first-token", None) == "not-detected"
+    assert outcome("stolen", "second-token", 10) == "detected"
+
+
 def test_an_interruption_loses_no_reply_and_leaves_no_folder(serve, label, key, tmp_path, monkeypatch):
     def impatient(items, *_):
         for number, item in enumerate(items):

@@ -42,6 +42,11 @@ class Credentials:
         for value in *self._values.values(), *(text for text in literals if len(text) >= _LONG):
             self.hide(value)
 
+    @property
+    def choices(self) -> list[str]:
+        """The values of variables that are not named like credentials. One such as ${MODEL} may choose who answers."""
+        return [value for name, value in sorted(self._values.items()) if not _SENSITIVE.search(name)]
+
     def hide(self, value: str) -> None:
         """Blank this too, however a server spells it back."""
         escaped, encoded = json.dumps(value)[1:-1], base64.b64encode(value.encode()).decode()
