@@ -39,15 +39,15 @@ def _fail(message: str) -> NoReturn:
     raise typer.Exit(2) from None
 
 
-def settings(pairs: list[str] | None) -> dict[str, str]:
-    """The values of `--set`."""
+def settings(pairs: list[str] | None, flag: str = "--set") -> dict[str, str]:
+    """The values of `--set` or `--train`."""
     found: dict[str, str] = {}
     for pair in pairs or ():
         name, equals, value = pair.partition("=")
         if not equals:
-            raise NetmarkError(f"--set takes OPTION=VALUE, not '{pair}'.")
+            raise NetmarkError(f"{flag} takes OPTION=VALUE, not '{pair}'.")
         if found.setdefault(name.strip(), value.strip()) != value.strip():
-            raise NetmarkError(f"--set gives {name.strip()} two values. Keep one.")
+            raise NetmarkError(f"{flag} gives {name.strip()} two values. Keep one.")
     return found
 
 

@@ -27,7 +27,7 @@ def train(
         files.check_apart(out, data=data)
         loaded = data if arch.lower().endswith(".toml") else netmark.load_data(data)  # a description may frame photos
         model = netmark.train(
-            arch, loaded, out=out, epochs=epochs, seed=seed, recipe=recipe, settings=settings(changes)
+            arch, loaded, out=out, epochs=epochs, seed=seed, recipe=recipe, settings=settings(changes, "--train")
         )
         accuracy = netmark.accuracy(model, loaded)
     show(as_json, {"accuracy": accuracy, "model": str(out)}, accuracies(accuracy), f"Model: {out}")
@@ -73,7 +73,7 @@ def embed(
             epochs=epochs,
             seed=seed,
             recipe=recipe,
-            settings=settings(changes),
+            settings=settings(changes, "--train"),
         )
     result: dict[str, Any] = {
         "scheme": made.scheme,
