@@ -67,6 +67,12 @@ def check_apart(out: PathLike, **others: object) -> None:
             raise NetmarkError(f"{out} is both the output and the {name}, which would be lost. Change one.")
 
 
+def check_together(folder: PathLike, names: Collection[str], **inputs: object) -> None:
+    """Refuse a folder that `write_together` would fail on, or in which it would replace one of the `inputs`."""
+    for name in names:
+        check_apart(check_target(Path(folder, name)), **inputs)
+
+
 def write(path: PathLike, content: bytes, *, secret: bool = False) -> None:
     """Write all of `content` or nothing. A secret file gets mode 0600 and never replaces another file."""
     target = check_target(path, secret=secret)

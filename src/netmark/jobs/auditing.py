@@ -50,8 +50,8 @@ def audit(
     start, suite = time.perf_counter(), suite.strip().lower()
     if suite not in SUITES:
         raise unknown("suite", suite, SUITES)
-    for name in report.FILES if out is not None else ():
-        files.check_target(Path(out or "", name))
+    if out is not None:
+        files.check_together(out, report.FILES, model=marked, data=data, aux=aux, control=control)
     key = as_key(key)
     model, loaded = load_pair(as_model(marked, arch), data)
     require_trained(model, loaded)

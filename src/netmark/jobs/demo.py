@@ -16,8 +16,7 @@ def demo(out: files.PathLike = "netmark-demo") -> Audit:
 
     Each run keeps its models and key in a new numbered folder under `out`, and replaces the report.
     """
-    for name in report.FILES:
-        files.check_target(Path(out, name))
+    files.check_together(out, report.FILES)
     run = next(folder for n in count(1) if not (folder := Path(out, f"run-{n}").expanduser()).exists())
     marked, key, honest = run / "marked.safetensors", run / "owner.key", run / "honest.safetensors"
     data = load_data("digits")

@@ -65,7 +65,7 @@ def embed(
     names = roster.checked(recipients, known.recipients if known else ())
     method = _scheme(scheme, options, known)
     _check_request(model, data, arch, out, key, budget, secret, adding=known is not None)
-    adjusted(Recipe(), epochs, settings)
+    adjusted(Recipe(), epochs, settings)  # refuses bad settings before any work
     with seeded(seed), checkpointed(out, str(key), method) as resumable:
         marked: nn.Module
         if model is None:
@@ -164,4 +164,4 @@ def _check_request(
     if key is not None and not isinstance(key, Key) and not adding:
         files.check_target(key, secret=True)
     if out is not None:
-        files.check_apart(out, key=key, model=model, data=data)
+        files.check_apart(out, key=key, model=model, data=data, description=arch)

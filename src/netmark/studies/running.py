@@ -35,8 +35,7 @@ def study(
     if not dry_run:
         if summary := stamp.finished(folder, asked):
             return summary
-        for name in FILES:
-            files.check_target(folder.root / name)
+        files.check_together(folder.root, FILES)
 
     from netmark.studies.session import Session
 

@@ -3,7 +3,6 @@
 import random
 import time
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 
 from netmark import files, progress
 from netmark.errors import NetmarkError
@@ -55,9 +54,8 @@ def recommend(
     wishes = Wishes.checked(fear, spend, recipients, rank, weights or {})
     if workers is not None and not 1 <= workers <= running.MOST_WORKERS:
         raise NetmarkError(f"Give from 1 to {running.MOST_WORKERS} workers, not {workers}.")
-    for name in recommendation.FILES if out is not None else ():
-        files.check_target(Path(out or "", name))
-        files.check_apart(Path(out or "", name), model=model, data=data, aux=aux)
+    if out is not None:
+        files.check_together(out, recommendation.FILES, model=model, data=data, aux=aux)
     names = lineup.named([schemes] if isinstance(schemes, str) else schemes)
     opening, reserve = lineup.attacks(wishes)
 
