@@ -79,10 +79,10 @@ class Key:
         return _checksum(*self._contents())
 
     def claiming(self, **tensors: Tensor) -> Self:
-        return replace(self, claim={**self.claim, **_detached(tensors)})
+        return replace(self, claim={**self.claim, **tensorfile.plain(tensors)})
 
     def keeping(self, **tensors: Tensor) -> Self:
-        return replace(self, extras={**self.extras, **_detached(tensors)})
+        return replace(self, extras={**self.extras, **tensorfile.plain(tensors)})
 
     def require(self, name: str, dtype: torch.dtype | tuple[torch.dtype, ...], *sides: Side, below: int = 0) -> Tensor:
         """A tensor of the claim, or of the extras as `extras/NAME`, once it has this type and shape.
@@ -171,10 +171,6 @@ class Key:
 
 def _fits(length: int, side: Side) -> bool:
     return length in side if isinstance(side, range) else length > 0 if side is None else length == side
-
-
-def _detached(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().cpu().contiguous().clone() for name, tensor in tensors.items()}
 
 
 def _checksum(header: _Header, tensors: Mapping[str, Tensor]) -> str:
