@@ -22,6 +22,9 @@ Shape = tuple[int, int, int]
 SMALL_BYTES = 32 * 2**20
 """Images from disk that take no more than this are read at once, and kept in memory."""
 
+NEW_CLASS = "watermark"
+"""The class that `new-label` adds to a model. No data set has images of it."""
+
 _PUBLIC = Stream(b"netmark splits")
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from netmark import progress
-from netmark.data import Data, numbered
+from netmark.data import NEW_CLASS, Data, numbered
 from netmark.errors import NetmarkError
 from netmark.io.competence import CLEAR_GAIN, beats_guessing, better_normalisation, examined, mix_ups
 from netmark.io.datasets import DataLike, load_data
@@ -43,7 +43,7 @@ def does_the_task(model: nn.Module, data: Data) -> bool:
 
 def require_trained(model: nn.Module, data: Data) -> None:
     """Refuse a pair on which further training would harm the model in a way that its test accuracy cannot show."""
-    if set(data.lacking) - {"watermark"}:  # the class that `new-label` adds has no images
+    if set(data.lacking) - {NEW_CLASS}:
         raise NetmarkError(
             f"{data.name} lacks {len(data.lacking):,} of the model's {len(data.classes):,} classes "
             f"({listed(data.lacking)}). Training on the rest would make the model forget them. Add images of each."

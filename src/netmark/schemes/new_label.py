@@ -13,7 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from netmark.data import Data, Images
+from netmark.data import NEW_CLASS, Data, Images
 from netmark.errors import NotApplicable
 from netmark.key import Key
 from netmark.model import count_classes, layers_in_order, spec_of
@@ -24,7 +24,6 @@ from netmark.schemes.content import Content
 from netmark.streams import Stream
 from netmark.suspects import Suspect, as_suspect
 
-NEW_CLASS = "watermark"
 _MOST_TIED = 10
 
 
