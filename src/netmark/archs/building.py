@@ -5,7 +5,7 @@ from importlib import import_module
 import torch
 from torch import nn
 
-from netmark.archs.catalogue import ARCHS, OTHER
+from netmark.archs.catalogue import ARCHS, presets
 from netmark.archs.description import DescriptionLike, read
 from netmark.archs.libraries import LIBRARIES, explained
 from netmark.archs.own import construct, is_own
@@ -67,9 +67,8 @@ def _takes_channels_last(arch: str) -> bool:
 def recipe_for(model: nn.Module, data: Data, preset: str = "fast") -> Recipe:
     """The recipe that trains this architecture from scratch on this data."""
     spec = spec_of(model)
-    arch = ARCHS.get(spec.arch) if spec else None
-    presets = {"fast": arch.fast, "thesis": arch.thesis} if arch else {"fast": OTHER}
-    if preset.lower() not in presets:
-        raise unknown("recipe for this architecture", preset, presets)
-    recipe = Recipe.parse(presets[preset.lower()])
+    known = presets(spec.arch if spec else "")
+    if preset.lower() not in known:
+        raise unknown("recipe for this architecture", preset, known)
+    recipe = Recipe.parse(known[preset.lower()])
     return recipe.but(flip=recipe.flip and data.mirrors)

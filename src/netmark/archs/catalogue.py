@@ -52,3 +52,8 @@ ARCHS = {
     "airnet": Arch("A wide, shallow network that trains in seconds on a GPU.", "plain:airnet", (), AIR, _COSINE),
     "vgg16": Arch("VGG-16 with batch normalisation.", "plain:vgg16", (), DEEP, _COSINE),
 }
+
+
+def presets(arch: str) -> dict[str, Settings]:
+    """An architecture's recipes, by name."""
+    return {"fast": ARCHS[arch].fast, "thesis": ARCHS[arch].thesis} if arch in ARCHS else {"fast": OTHER}

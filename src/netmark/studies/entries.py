@@ -6,7 +6,7 @@ import torch
 
 from netmark import registry
 from netmark.archs.building import network
-from netmark.archs.catalogue import ARCHS, OTHER
+from netmark.archs.catalogue import ARCHS, presets
 from netmark.archs.libraries import LIBRARIES
 from netmark.attacks._chain import resolved
 from netmark.attacks._suites import SUITES
@@ -83,10 +83,9 @@ class Entries:
         # A class of the user's own is left out, since naming one in a file would run its code.
         if arch not in ARCHS and not (colon and library in LIBRARIES):
             raise unknown("architecture", typed, [*ARCHS, "timm:NAME", "torchvision:NAME"])
-        presets = {"fast": ARCHS[arch].fast, "thesis": ARCHS[arch].thesis} if arch in ARCHS else {"fast": OTHER}
-        if self.grid.recipe not in presets:
-            raise unknown(f"recipe for {arch}", self.grid.recipe, presets)
-        self.archs[arch] = adjusted(Recipe.parse(presets[self.grid.recipe]), None, self.grid.train).model_dump()
+        if self.grid.recipe not in (known := presets(arch)):
+            raise unknown(f"recipe for {arch}", self.grid.recipe, known)
+        self.archs[arch] = adjusted(Recipe.parse(known[self.grid.recipe]), None, self.grid.train).model_dump()
 
     def _scheme(self, entry: Details, place: str) -> None:
         found = variants(entry)
