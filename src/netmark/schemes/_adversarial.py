@@ -20,9 +20,9 @@ def ascended(pixels: Tensor, gain: Callable[[Tensor], Tensor], step: float) -> T
 
 def pushed(model: nn.Module, images: Images, step: float, rounds: int = 1) -> Tensor:
     """8-bit images moved away from their labels, or towards them for a negative step. One round is FGSM."""
-    device, size, moved = device_of(model), batch_size(images.pixels), []
+    device, size, moved = device_of(model), batch_size(images), []
     with evaluating(model):
-        for part, labels in zip(images.pixels.split(size), images.labels.to(device).split(size), strict=True):
+        for part, labels in zip(images.batches(size), images.labels.to(device).split(size), strict=True):
             pixels = floats(part.to(device))
             for _ in range(rounds):
                 pixels = ascended(pixels, lambda x: F.cross_entropy(model(x), labels, reduction="sum"), step)  # noqa: B023
