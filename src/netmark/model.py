@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from pydantic import PositiveInt
@@ -164,10 +164,9 @@ def tapped(layers: Sequence[nn.Module], *, inputs: bool = False) -> Iterator[dic
 
 def layers_in_order(model: nn.Module, pixels: Tensor) -> list[nn.Conv2d | nn.Linear]:
     """The convolutions and linear layers that a forward pass calls, first to last."""
-    layers = weighted_layers(model)
-    with tapped(layers) as seen:
+    with tapped(weighted_layers(model)) as seen:
         run(model, pixels[:2])
-    return [layers[layers.index(layer)] for layer in seen]  # type: ignore[arg-type]
+    return cast(list[nn.Conv2d | nn.Linear], list(seen))
 
 
 def inputs_of(model: nn.Module, layer: nn.Module, pixels: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:

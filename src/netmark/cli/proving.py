@@ -120,5 +120,5 @@ def _lines(verdict: Verdict, *more: str) -> list[str]:
         f"Scheme: {verdict.scheme}. Basis: {verdict.basis}. Level: {verdict.alpha:g}. Queries: {verdict.queries:,}.",
         *more,
     )
-    # Some of this text is a stranger's, and must not steer the terminal.
+    # Some of this text is a stranger's. `show` lets line breaks through, and one could start a fake verdict.
     return ["".join(letter if letter.isprintable() else " " for letter in line) for line in lines]

@@ -42,8 +42,9 @@ class Copies(Mapping[str, nn.Module]):
 
 def check(model: nn.Module, out: files.PathLike | None, names: Sequence[str]) -> None:
     """Refuse, before any training, copies that could not be saved."""
-    for name in names if out is not None else ():
-        models.check_target(model, _path(model, out or "", name))
+    if out is not None:
+        for name in names:
+            models.check_target(model, _path(model, out, name))
 
 
 def check_unmarked(job: Job, key: Key) -> None:

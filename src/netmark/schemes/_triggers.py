@@ -15,6 +15,7 @@ from netmark.data import Data, Images
 from netmark.errors import KeyRejected, NetmarkError
 from netmark.key import Key
 from netmark.model import device_of
+from netmark.records import Details
 from netmark.schemes._base import Finding, Job, Scheme
 from netmark.suspects import Suspect
 from netmark.training import Objective
@@ -132,8 +133,8 @@ def counted(hits: Tensor, chance: float) -> Finding:
     if hits.ndim != 1:
         raise KeyRejected.because("it would count one answer more than once")
     count = int(hits.sum())
-    details = {"hits": count, "trials": len(hits), "chance": chance}
-    return Finding(stats.binomial_tail(count, len(hits), chance), share(hits), dict(details))
+    details: Details = {"hits": count, "trials": len(hits), "chance": chance}
+    return Finding(stats.binomial_tail(count, len(hits), chance), share(hits), details)
 
 
 class RandomLabelScheme(TriggerScheme):

@@ -16,6 +16,7 @@ from netmark.data import Images, floats, quantised
 from netmark.errors import KeyRejected, NotApplicable
 from netmark.key import Key
 from netmark.model import batch_size, device_of, evaluating, predict, reinitialised, run
+from netmark.records import Details
 from netmark.schemes._adversarial import ascended
 from netmark.schemes._base import Finding, Job
 from netmark.schemes._triggers import TriggerScheme, share
@@ -92,8 +93,8 @@ class IpGuard(TriggerScheme):
     def test(self, suspect: Suspect, key: Key, alpha: float) -> Finding:
         own, *decoys = (share(suspect.labels(pixels) == key.claim["targets"]) for pixels in key.claim["prints"])
         bar = max(*decoys, float(key.claim["transferred"])) + _LEAD
-        details = {"recall_needed": bar, "assumes": "that the owner's model was trained as the controls were"}
-        return Finding(self.strictest(key) if own >= bar else 0.0, own, dict(details))  # type: ignore[arg-type]
+        details: Details = {"recall_needed": bar, "assumes": "that the owner's model was trained as the controls were"}
+        return Finding(self.strictest(key) if own >= bar else 0.0, own, details)
 
     def check_copies(self) -> None:
         raise NotApplicable("ipguard leaves the model unchanged, so its copies cannot differ. Choose another scheme.")

@@ -15,7 +15,7 @@ from netmark.model import evaluating
 from netmark.schemes._adversarial import ascended
 from netmark.schemes._base import Job
 from netmark.schemes._mislabelled import MislabelledScheme
-from netmark.schemes._triggers import MOST_TRIGGERS, Carrying
+from netmark.schemes._triggers import Carrying
 from netmark.training import Objective
 
 
@@ -24,7 +24,6 @@ class Margin(MislabelledScheme):
     steps = 500
     effort = 1.0
 
-    size: int = Field(100, ge=1, le=MOST_TRIGGERS, description="The number of triggers.")
     radius: float = Field(0.02, ge=0, le=0.5, description="The margin in each pixel, with pixels in [0, 1].")
     rounds: int = Field(2, ge=1, le=100, description="Signed steps that cross the radius. The paper takes 5.")
     weight: float = Field(0.3, gt=0, description="The weight of the triggers' loss. The paper's is 0.1.")
