@@ -19,16 +19,19 @@ _GLYPHS = dict(zip("ABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789", _ROWS.split(), strict
 def abstract(stream: Stream, count: int, shape: Shape) -> Tensor:
     """Abstract pictures: ellipses and bars in flat colours, on a plain ground."""
     channels, height, width = shape
-    rows, columns = np.meshgrid(np.arange(height) * 256 // height, np.arange(width) * 256 // width, indexing="ij")
-    canvas = np.broadcast_to((stream / "ground").bytes(count, channels, 1, 1), (count, *shape))
+    rows, columns = np.arange(height)[:, None] * 256 // height, np.arange(width) * 256 // width
+    canvas = np.broadcast_to((stream / "ground").bytes(count, channels, 1, 1), (count, *shape)).copy()
     for layer in range(12):
         y, x, a, b, kind = (stream / layer / "form").integers(256, 5, count, 1, 1)
+        # Each test sets a column of numbers against a row, so that only its answers take the size of a picture.
         down, across = rows - y, columns - x
         tall, wide = 16 + a // 4, 16 + b // 4
-        ellipse = (down * wide) ** 2 + (across * tall) ** 2 < (tall * wide) ** 2
-        bar = (down * (a - 128) + across * (b - 128)) ** 2 < 200 * ((a - 128) ** 2 + (b - 128) ** 2)
-        colour = (stream / layer / "colour").bytes(count, channels, 1, 1)
-        canvas = np.where(np.where(kind < 160, ellipse, bar)[:, None], colour, canvas)
+        ellipse = (down * wide) ** 2 < (tall * wide) ** 2 - (across * tall) ** 2
+        reach = np.ceil(np.sqrt(200 * ((a - 128) ** 2 + (b - 128) ** 2))).astype(np.int64)  # exact at these sizes
+        along, aside = down * (a - 128), across * (b - 128)
+        bar = (along < reach - aside) & (along > -reach - aside)
+        inside = (ellipse & (kind < 160)) | (bar & (kind >= 160))
+        np.copyto(canvas, (stream / layer / "colour").bytes(count, channels, 1, 1), where=inside[:, None])
     return torch.from_numpy(canvas)
 
 
