@@ -119,3 +119,11 @@ def test_a_thief_who_knows_dawn_outvotes_most_altered_answers(original, digits, 
     honest = predict(original, digits.train)
     altered = predict(target.model, digits.train) != honest
     assert (_confirmed(target.thief).labels == honest)[altered].float().mean() > 0.7
+
+
+def test_a_commitment_to_the_key_covers_a_later_record(original, digits, key, tmp_path):
+    netmark.commit(key, tmp_path / "commitment.json")
+    run(served := Served(original, key), digits.train)
+    options = {"commitment": tmp_path / "commitment.json", "evidence": tmp_path / "case"}
+    assert netmark.verify(served, served.evidence(), **options).outcome == "detected"
+    assert netmark.recheck(tmp_path / "case").commitment

@@ -224,7 +224,7 @@ def test_a_budget_is_kept_and_the_next_run_goes_on(serve, label, key, tmp_path):
     assert netmark.recheck(tmp_path / "second").queries == 160
 
 
-def test_a_renewed_token_goes_on_but_another_model_is_asked_afresh(serve, model, rival, key, monkeypatch):
+def test_replies_are_never_reused_when_a_variable_may_have_chosen_another_model(serve, model, rival, key, monkeypatch):
     models = {"/stolen": model, "/honest": rival}
     server = serve(lambda request: {"label": str(top(models[request.path], decoded(request.body)))})
 
@@ -235,7 +235,8 @@ def test_a_renewed_token_goes_on_but_another_model_is_asked_afresh(serve, model,
 
     assert outcome("stolen", "first-token", 150) == "inconclusive"
     assert outcome("honest", "first-token", None) == "not-detected"
-    assert outcome("stolen", "second-token", 10) == "detected"
+    assert outcome("stolen", "second-token", 10) == "inconclusive"
+    assert outcome("stolen", "first-token", 10) == "detected"
 
 
 def test_an_interruption_loses_no_reply_and_leaves_no_folder(serve, label, key, tmp_path, monkeypatch):

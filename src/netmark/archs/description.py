@@ -106,6 +106,7 @@ class Description(Options):
         if self.arch and self.arch != recorded.arch:
             raise NetmarkError(f"The model records that it is {recorded.arch}, not {self.arch}. Leave `arch` out.")
         stated = self.model_dump(include=_PREPROCESSING if self.size else set())
+        stated |= self.model_dump(include={"rounding"}, exclude_defaults=True)
         arguments = recorded.arguments | self.arguments
         return recorded.but(**stated, classes=self.classes or recorded.classes, arguments=arguments)
 

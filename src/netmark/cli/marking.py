@@ -61,10 +61,13 @@ def embed(
 ) -> None:
     """Mark a model and create its key."""
     with working():
+        if options and not scheme:
+            known = recipients and files.is_key(key.expanduser())
+            scheme = netmark.Key.load(key).scheme if known else registry.DEFAULT_SCHEME
         marked, made = netmark.embed(
             model,
             data,
-            registry.resolve("schemes", scheme or registry.DEFAULT_SCHEME, settings(options)) if options else scheme,
+            registry.resolve("schemes", scheme, settings(options)) if scheme and options else scheme,
             arch=arch,
             out=out,
             key=key,

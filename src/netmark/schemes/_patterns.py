@@ -27,8 +27,10 @@ class Stamp(NamedTuple):
     add: NDArray[np.int64]
 
     def on(self, pixels: Tensor) -> Tensor:
-        stamped = pixels.cpu().numpy().astype(np.int32) * self.keep // 256 + self.add
-        return torch.from_numpy(stamped.clip(0, 255).astype(np.uint8))
+        stamped = pixels.cpu().numpy() * np.asarray(self.keep, np.int32)
+        stamped >>= 8
+        stamped += self.add.astype(np.int32)
+        return torch.from_numpy(stamped.clip(0, 255, out=stamped).astype(np.uint8))
 
 
 class PatternScheme(DecoyScheme):
@@ -51,15 +53,17 @@ class PatternScheme(DecoyScheme):
             raise NetmarkError(f"There is no class {self.target}. Set target to 0 to {len(data.classes) - 1}.")
 
     def claim(self, job: Job, key: Key) -> Key:
-        pool = job.images.sample(len(job.images), key.stream / "carriers")
-        if self.labelling == "target":
+        labels, index = job.images.labels, torch.from_numpy((key.stream / "carriers").permutation(len(job.images)))
+        if self.labelling == "next":
+            carriers = job.images[index[: self.size]]
+        else:
             # Whole source classes in turn, and never the class that is, or could be left as, the target.
             rank = torch.from_numpy((key.stream / "sources").permutation(len(key.classes)))
-            pool = pool[pool.labels != (rank.argmax() if self.target is None else self.target)]
-            if len(pool) < self.size:
-                raise NetmarkError(f"Only {len(pool)} training images lie outside the target class. Set size to that.")
-            pool = pool[rank[pool.labels].argsort(stable=True)[: self.size]].sample(self.size)
-        return key.claiming(carriers=pool[: self.size].pixels, classes=pool.labels[: self.size])
+            index = index[labels[index] != (rank.argmax() if self.target is None else self.target)]
+            if len(index) < self.size:
+                raise NetmarkError(f"Only {len(index)} training images lie outside the target class. Set size to that.")
+            carriers = job.images[index[rank[labels[index]].argsort(stable=True)[: self.size]]].sample(self.size)
+        return key.claiming(carriers=carriers.pixels, classes=carriers.labels)
 
     def relabelling(self, key: Key, stream: Stream) -> Tensor:
         """For each class, the label that its stamped images get."""

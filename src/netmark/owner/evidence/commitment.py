@@ -10,7 +10,7 @@ from typing import Annotated, Self
 
 from pydantic import Field
 
-from netmark import files, stats, tensorfile
+from netmark import files, registry, stats, tensorfile
 from netmark.errors import NetmarkError
 from netmark.files import PathLike
 from netmark.key import Key
@@ -91,8 +91,9 @@ def commit(key: Key | PathLike, out: PathLike, *, alpha: float | None = None, ts
 
 
 def _content(key: Key) -> str:
-    """The key's digest, which stays the same when recipients are added."""
-    return replace(key, recipients=()).digest
+    """The key's digest, which stays the same when recipients are added, or a served mark's record grows."""
+    served = registry.find("schemes", key.scheme).family == "served"
+    return replace(key, recipients=(), extras={} if served else key.extras).digest
 
 
 def _message(content: str, rule: Rule, recipients: tuple[str, ...]) -> bytes:

@@ -34,18 +34,13 @@ class Credentials:
 
     def __init__(self, template: str, literals: Iterable[str] = ()) -> None:
         """`template` is all the text that may name variables. `literals` might be credentials under other names."""
-        self._values = {name: os.environ.get(name, "").strip() for name in VARIABLE.findall(template)}
+        self.values = {name: os.environ.get(name, "").strip() for name in VARIABLE.findall(template)}
         self._spellings: list[str] = []
-        for name, value in self._values.items():
+        for name, value in self.values.items():
             if not (value and value.isascii() and value.isprintable()):
                 raise NetmarkError(f"The endpoint needs the environment variable {name}. Set it to one line of ASCII.")
-        for value in *self._values.values(), *(text for text in literals if len(text) >= _LONG):
+        for value in *self.values.values(), *(text for text in literals if len(text) >= _LONG):
             self.hide(value)
-
-    @property
-    def choices(self) -> list[str]:
-        """The values of variables that are not named like credentials. One such as ${MODEL} may choose who answers."""
-        return [value for name, value in sorted(self._values.items()) if not _SENSITIVE.search(name)]
 
     def hide(self, value: str) -> None:
         """Blank this too, however a server spells it back."""
@@ -55,9 +50,7 @@ class Credentials:
         self._spellings = sorted({*self._spellings, *found}, key=len, reverse=True)
 
     def filled(self, text: str, *, in_url: bool = False) -> str:
-        return VARIABLE.sub(
-            lambda name: quote(self._values[name[1]], safe="") if in_url else self._values[name[1]], text
-        )
+        return VARIABLE.sub(lambda name: quote(self.values[name[1]], safe="") if in_url else self.values[name[1]], text)
 
     def blanked(self, text: str) -> str:
         for spelling in self._spellings:

@@ -48,7 +48,7 @@ class Server(Source):
         if endpoint.spoken == "oip":
             self.url = self.url.copy_with(path=self.url.path.rstrip("/").removesuffix("/infer") + "/infer")
         name = self.key.stream / "journal" / endpoint.spoken / endpoint.model_dump_json(include=_SHAPING)
-        for value in self.client.credentials.choices:  # or one suspect's replies could accuse another
+        for value in self.client.credentials.values.values():  # even a token may choose which model answers
             name /= value
         self.journal = Journal(endpoint.journal, name.bytes(16).tobytes().hex(), endpoint.resume)
         if times := [time for _, time in self.journal.earlier.values()]:
