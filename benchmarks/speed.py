@@ -1,7 +1,8 @@
 """Time every job, through Python and through the command line, with its peak memory and a baseline from the same run.
 
 Every scheme and attack runs on the first workload, and a few of each on the others, unless --everything is given.
-Results are kept in --out, so a run can be resumed. The command line's time includes starting Python and torch.
+Results are kept in --out, so a run can be resumed. A command's time includes starting Python and torch. Long jobs run
+through Python alone.
 """
 
 import argparse
@@ -26,7 +27,8 @@ import netmark
 from netmark import registry
 from netmark.records import Audit
 
-FEW = {"schemes": ["spread", "abstract", "content"], "attacks": ["prune", "fine-tune", "steal"]}
+FEW = {"schemes": ["spread", "abstract"], "attacks": ["prune", "fine-tune"]}
+LONG = 20  # seconds, beside which the command line's own cost is lost in the noise
 QUERIES = 4_960
 
 
@@ -91,6 +93,8 @@ def measure(task: Task, home: Path) -> dict[str, Measured]:
     found = {}
     print(home.name, task.name, file=sys.stderr)
     for interface in ("python", "line") if task.line else ("python",):
+        if found and found["python"]["seconds"] > LONG:
+            break
         with tempfile.TemporaryDirectory(dir=home) as scratch:
             os.environ["NETMARK_CACHE"] = scratch  # photos are decoded, and replies asked for, each time
             line = (str(part).replace("{}", scratch) for part in task.line)
