@@ -105,7 +105,9 @@ def _decoded(pictures: list[Picture], shape: Shape, framing: Framing, found: set
                 unreadable.append(picture.name)
         return pixels
 
-    starts, threads = range(0, len(pictures), _BATCH), torch.get_num_threads()
+    # Tiny pictures are mostly Python's work, and threads only contend for that.
+    tiny = all(height * width <= 64**2 for _, height, width in _survey(pictures[:: 1 + len(pictures) // 16]))
+    starts, threads = range(0, len(pictures), _BATCH), 1 if tiny else torch.get_num_threads()
     with ThreadPoolExecutor(threads) as pool:
         ahead: deque[Future[NDArray[np.uint8]]] = deque()  # short, or a slow disk would let batches pile up
         for start in progress.track(starts, "Decoding pictures", len(starts)):
