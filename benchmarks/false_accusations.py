@@ -15,6 +15,7 @@ from dataclasses import replace
 from functools import cache, partial
 from itertools import cycle, product
 from pathlib import Path
+from typing import Any
 
 import torch
 from common import cached, marked, table, trained
@@ -80,8 +81,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="digits")
     parser.add_argument("--schemes", nargs="+", default=list(registry.summaries("schemes")))
-    parser.add_argument("--pairs", type=int, default=20_000, help="the most for one scheme")
-    parser.add_argument("--seconds", type=float, default=20, help="of testing, for each scheme but spread")
+    parser.add_argument("--pairs", type=int, default=20_000, help="the most in one round")
+    parser.add_argument("--least", type=int, default=1200, help="rounds are added until a scheme has this many pairs")
+    parser.add_argument("--seconds", type=float, default=20, help="of testing in a round, for each scheme but spread")
     parser.add_argument("--claims", type=int, default=8, help="models that spread marks")
     parser.add_argument("--models", type=int, default=40, help="independent models for ipguard")
     parser.add_argument("--out", type=Path, default=Path("runs/accusations"))
@@ -92,8 +94,10 @@ def main() -> None:
     data, archs, rows = netmark.load_data(args.data), ["lenet5"] * args.claims + ["lenet1", "lenet3"] * 2, []
     honest = [trained(args.out / f"{seed}.safetensors", arch, data, seed=seed) for seed, arch in enumerate(archs)]
     for name in args.schemes:
-        result = cached(args.out / f"{name}.json", partial(counted, name, args, data, honest))
-        pairs, counts = result["pairs"], list(zip(result["accused"], LEVELS, strict=False))
+        rounds: list[Any] = []
+        while (pairs := sum(each["pairs"] for each in rounds)) < (1 if name == "ipguard" else args.least):
+            rounds.append(cached(args.out / f"{name}.{len(rounds)}.json", partial(counted, name, args, data, honest)))
+        counts = list(zip(map(sum, zip(*(each["accused"] for each in rounds), strict=True)), LEVELS, strict=False))
         shares = [f"{count / pairs:.2%}" for count, _ in counts] + [""] * (len(LEVELS) - len(counts))
         excess = any(count > binom.ppf(0.999, pairs, level) for count, level in counts)
         rows.append([f"`{name}`", f"{pairs:,}", *shares, "**more than chance allows**" if excess else ""])
