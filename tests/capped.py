@@ -3,7 +3,10 @@
 import multiprocessing
 import re
 import resource
+from contextlib import suppress
 from pathlib import Path
+
+import numpy as np
 
 SPARE = 256 * 2**20
 
@@ -15,6 +18,11 @@ def outcome(work, spare=SPARE):
 
     def child():
         used = 1024 * int(re.search(rb"VmData:\s+(\d+)", Path("/proc/self/status").read_bytes())[1])
+        resource.setrlimit(resource.RLIMIT_DATA, (used, used + spare))
+        taken = []
+        with suppress(MemoryError):  # what earlier tests freed is still the process's, and would be spare too
+            while True:
+                taken.append(np.empty(4 * 2**20, np.uint8))
         resource.setrlimit(resource.RLIMIT_DATA, (used + spare, used + spare))
         try:
             theirs.send(str(work()))

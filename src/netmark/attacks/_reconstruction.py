@@ -5,10 +5,12 @@ the scheme's triggers look like.
 """
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import NamedTuple
 
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from netmark import pictures, progress, registry
 from netmark.attacks._base import Attack, Loot, Thief
@@ -26,6 +28,7 @@ from netmark.training import Recipe, fit
 
 _RECIPE = Recipe(optimiser="adam", rate=0.01, batch=32).lasting(100)
 _GUESSES = 3000
+_TRIES = 2  # a U-Net sometimes saturates and learns nothing, so she starts again if most of its guesses fail
 
 
 class Guesses(NamedTuple):
@@ -87,10 +90,16 @@ def reconstructed(thief: Thief, family: Family) -> Guesses:
     made, used = [], []
     for target in progress.track(range(classes), "Reconstructing triggers", classes):
         others = sources[sources.labels != target]
-        guesser = GUESSERS.get(family, Reshaper)(sources.shape).to(device_of(victim))
-        fit(guesser, Images(others.pixels, torch.full((len(others),), target)), _RECIPE, Inversion(victim), "U-Net")
-        used.append(others[torch.randint(len(others), (each,))])
-        made.append(Images(quantised(run(guesser, used[-1].pixels)), torch.full((each,), target)))
+        tries: list[tuple[int, Tensor, Images]] = []
+        while len(tries) < _TRIES and all(2 * working < each for working, _, _ in tries):
+            guesser = GUESSERS.get(family, Reshaper)(sources.shape).to(device_of(victim))
+            fit(guesser, others.relabelled(torch.full((len(others),), target)), _RECIPE, Inversion(victim), "U-Net")
+            chosen = others[torch.randint(len(others), (each,))]
+            pixels = quantised(run(guesser, chosen.pixels))
+            tries.append((int((predict(victim, pixels) == target).sum()), pixels, chosen))
+        _, pixels, chosen = max(tries, key=itemgetter(0))
+        used.append(chosen)
+        made.append(Images(pixels, torch.full((each,), target)))
     return Guesses(sum(made[1:], made[0]), sum(used[1:], used[0]))
 
 
