@@ -5,14 +5,13 @@ The photos are digits in random colours, as JPEG files of mixed sizes. Each comm
 
 import argparse
 import os
-import subprocess
 import sys
 import tempfile
 from multiprocessing import get_context
 from pathlib import Path
 
+import measuring
 from common import table
-from embed_speed import timed
 
 MOST_GROWTH = 1.25
 
@@ -49,11 +48,9 @@ def measure(root: Path, count: int, args: argparse.Namespace) -> dict[tuple[str,
             }[command]
             epochs = args.steps * 64 / (0.8 * count)
             shared = "--data", root / "photos", "--epochs", epochs, "--train", "batch=64", "--json"
-            try:
-                results[command, run] = timed("-m", "netmark", command, *options, *shared)
-            except ValueError:  # it printed no result, and `timed` hides its messages
-                subprocess.run([sys.executable, "-m", "netmark", command, *map(str, options + shared)], check=False)
-                sys.exit(f"The {run} {command} on {count:,} photos failed. The output above is from a repeat.")
+            results[command, run] = found = measuring.command("-m", "netmark", command, *options, *shared)
+            if "failed" in found:
+                sys.exit(f"The {run} {command} on {count:,} photos failed. {found['failed']}")
     return results
 
 

@@ -37,7 +37,8 @@ def seeds(stream: Stream, count: int) -> Tensor:
 
 def made(kind: Made, sources: Tensor, seeds: Tensor) -> Tensor:
     """8-bit images, one for each row of `seeds`."""
-    images, size = sources.new_empty(len(seeds), *sources.shape[1:]), min(128, batch_size(sources))
+    images = sources.new_empty(len(seeds), *sources.shape[1:], dtype=torch.uint8)
+    size = min(128, batch_size(sources))
     for target, part in zip(images.split(size), seeds.split(size), strict=True):
         target.copy_(quantised(make(kind, sources, part.float())))
     return images
