@@ -56,7 +56,7 @@ def epochs(
         return loss.detach()
 
     def state() -> list[Tensor]:
-        parts = [*model.parameters(), *model.buffers(), *objective.state(), *optimiser.state(), batches.order]
+        parts = [*_tensors(model), *objective.state(), *optimiser.state(), batches.order]
         return parts + (stopper.state() if stopper else [])
 
     checkpoint = Checkpoint(state, images, recipe, device)
@@ -136,7 +136,7 @@ class _EarlyStop:
     def __init__(self, model: nn.Module, validation: Images, patience: int) -> None:
         self.model, self.validation, self.patience = model, validation, patience
         self.lowest, self.waited = torch.tensor(math.inf), torch.tensor(0)
-        self.best = [tensor.detach().clone() for tensor in self._weights()]
+        self.best = self._snapshot()
 
     def state(self) -> list[Tensor]:
         return [self.lowest, self.waited, *self.best]
@@ -146,13 +146,17 @@ class _EarlyStop:
         self.waited += 1
         if loss < self.lowest or self.lowest.isinf():
             self.lowest, self.waited = loss, torch.tensor(0)
-            self.best = [tensor.detach().clone() for tensor in self._weights()]
+            self.best = self._snapshot()
         return int(self.waited) >= self.patience
 
     @torch.no_grad()
     def restore_best(self) -> None:
-        for tensor, best in zip(self._weights(), self.best, strict=True):
+        for tensor, best in zip(_tensors(self.model), self.best, strict=True):
             tensor.copy_(best)
 
-    def _weights(self) -> list[Tensor]:
-        return [*self.model.parameters(), *self.model.buffers()]
+    def _snapshot(self) -> list[Tensor]:
+        return [tensor.detach().clone() for tensor in _tensors(self.model)]
+
+
+def _tensors(model: nn.Module) -> list[Tensor]:
+    return [*model.parameters(), *model.buffers()]
