@@ -96,7 +96,7 @@ def measure(task: Task, home: Path) -> dict[str, Measured]:
         if found and found["python"]["seconds"] > LONG:
             break
         with tempfile.TemporaryDirectory(dir=home) as scratch:
-            os.environ["NETMARK_CACHE"] = scratch  # photos are decoded, and replies asked for, each time
+            os.environ["NETMARK_CACHE"] = scratch  # so that photos are decoded each time
             line = (str(part).replace("{}", scratch) for part in task.line)
             found[interface] = call(task.python) if interface == "python" else command("-m", "netmark", *line)
     return found

@@ -3,16 +3,14 @@
 Each is timed as a whole `netmark study` process, with its start-up and its report. It needs two idle cores.
 """
 
-import json
 import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from typing import Any
 
 from common import table
+from measuring import command
 
 SPEED_UP, RERUN_SECONDS, PLAN_SECONDS = 1.7, 5, 10
 
@@ -36,10 +34,11 @@ attacks = ["prune", {{ name = "fine-tune", rate = [1e-4, 1e-3, 1e-2], epochs = [
 
 def timed(home: Path, text: str, out: str, *options: str) -> tuple[float, dict[str, Any]]:
     (file := home / "study.toml").write_text(text)
-    command = [sys.executable, "-m", "netmark", "study", str(file), "--out", str(home / out), "--json", *options]
-    environment, start = os.environ | {"NETMARK_CACHE": str(home / "cache")}, time.perf_counter()
-    printed = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout
-    return time.perf_counter() - start, json.loads(printed)
+    os.environ["NETMARK_CACHE"] = str(home / "cache")
+    found = command("-m", "netmark", "study", file, "--out", home / out, "--json", *options)
+    if isinstance(found["failed"], str):  # otherwise it is the study's count of failed cells
+        sys.exit(f"The study failed. {found['failed']}")
+    return found["seconds"], found
 
 
 def main() -> None:
