@@ -31,10 +31,11 @@ def train(
     recipe: str = "fast",
     settings: Mapping[str, Any] | None = None,
 ) -> Classifier:
-    """Train an unmarked model from scratch.
+    """Train an unmarked model, from scratch or from a pretrained backbone.
 
     Args:
-        arch: A name from `list("archs")`, `timm:NAME`, or a TOML description or its fields.
+        arch: A name from `list("archs")`, `timm:NAME`, `pretrained:NAME` for that model with its published weights, or
+            a TOML description or its fields.
         data: A path, a data set's name, an `(inputs, labels)` pair or a torch `Dataset`.
         out: Where to save the model. A run that is stopped then resumes when it is repeated.
         epochs: Passes over the data. By default the recipe decides.
@@ -59,7 +60,7 @@ def train(
         files.check_apart(out, data=data, description=arch)
     with seeded(seed), checkpointed(out):
         model, loaded = untrained(arch, data)
-        plan = adjusted(recipe_for(model, loaded, recipe), epochs, settings)
+        plan = adjusted(recipe_for(model, loaded, recipe, arch), epochs, settings)
         progress.note(f"Training {model.spec.arch} on {loaded.name}")
         fit(model, loaded.train, plan)
         if out is not None:

@@ -27,6 +27,10 @@ OTHER: Settings = {
 }
 """The recipe for architectures that netmark knows nothing about."""
 
+PRETRAINED = "pretrained:"
+"""Before the name of a timm model, for a network that starts from its published weights."""
+FINE_TUNING: Settings = {"optimiser": "adam", "rate": 5e-4, "epochs": 3, "min_steps": 100, "shift": 4, "flip": True}
+
 
 @dataclass(frozen=True)
 class Arch:
@@ -62,7 +66,9 @@ def datasets() -> dict[str, Entry]:
 
 def presets(arch: str) -> dict[str, Settings]:
     """An architecture's recipes, by name."""
-    return known.recipes if (known := architectures().get(arch)) else {"fast": OTHER}
+    if known := architectures().get(arch):
+        return known.recipes
+    return {"fast": FINE_TUNING if arch.startswith(PRETRAINED) else OTHER}
 
 
 def known_as(spelling: str) -> str | None:

@@ -3,23 +3,28 @@
 import pkgutil
 import sys
 from pathlib import Path
+from statistics import fmean
 
 import torch
 from torch import nn
 
-from netmark.core.catalogue import architectures
+from netmark.core.catalogue import PRETRAINED, architectures
 from netmark.core.errors import NetmarkError, first_line, listed, unknown
 from netmark.core.modality import modality_of
 from netmark.core.records import Details
 from netmark.core.samples import Data, Shape, describe, floats
 from netmark.models.base import Classifier, Spec, count_classes
 from netmark.models.description import Description, DescriptionLike, check_limits, read
-from netmark.models.libraries import LIBRARIES, explained
+from netmark.models.libraries import LIBRARIES, explained, from_timm, timm_defaults
+
+NAMED = "timm:NAME", "pretrained:NAME", "torchvision:NAME"
 
 
 def create(arch: DescriptionLike, data: Data) -> Classifier:
-    """An untrained classifier that fits the data. Unless `arch` says otherwise, it normalises as the data suggest."""
+    """A classifier with an untrained head. Unless `arch` says otherwise, it normalises as the data suggest."""
     description = read(arch).but(classes=data.classes)
+    if description.arch.startswith(PRETRAINED):
+        return _pretrained(description, data)
     own, modality = is_own(description.arch), modality_of(data.shape)
     if description.size is None:
         mean, std = modality.normalisation(floats(data.train.sample(1000).inputs))
@@ -36,6 +41,22 @@ def create(arch: DescriptionLike, data: Data) -> Classifier:
             "Give its constructor the right number, under `arguments` in a description."
         )
     return model
+
+
+def _pretrained(description: Description, data: Data) -> Classifier:
+    """Its file records a plain timm network, so that loading one never downloads."""
+    name = description.arch.removeprefix(PRETRAINED)
+    if len(data.shape) != 3:
+        raise NetmarkError(f"{description.arch} does not take {modality_of(data.shape).noun}. Choose another.")
+    if description.size is None:
+        usual, channels = timm_defaults(name), data.shape[0]
+        mean, std = (usual[part] if channels == 3 else [fmean(usual[part])] * channels for part in ("mean", "std"))
+        description = description.but(size=data.shape[1:], mean=mean, std=std)
+    if (spec := description.but(arch=f"timm:{name}").spec(len(data.classes))).shape != data.shape:
+        raise NetmarkError(f"{name} takes inputs of shape {describe(spec.shape)}, not {describe(data.shape)}.")
+    with explained(f"get the pretrained weights of {name}"):
+        net = from_timm(name, spec.shape, len(spec.classes), spec.arguments, pretrained=True)
+    return classifier(net.to(memory_format=torch.channels_last), spec)
 
 
 def build(spec: Spec, outputs: int | None = None) -> Classifier:
@@ -60,7 +81,7 @@ def network(arch: str, shape: Shape, count: int, arguments: Details) -> nn.Modul
             raise NetmarkError(f"{arch} does not take {modality_of(shape).noun}. Choose from: {fitting}.")
         net = pkgutil.resolve_name(known.builder)(shape, count, *known.arguments)
     else:
-        raise unknown("architecture", arch, [*architectures(), "timm:NAME", "torchvision:NAME", "package.module:Class"])
+        raise unknown("architecture", arch, [*architectures(), *NAMED, "package.module:Class"])
     return net.to(memory_format=torch.channels_last) if _takes_channels_last(arch, shape) else net
 
 

@@ -50,7 +50,7 @@ class Description(Options):
     @classmethod
     def _usual_spelling(cls, arch: str) -> str:
         library, colon, name = (part.strip() for part in arch.partition(":"))
-        if library.lower() in ("timm", "torchvision", "torchvision.models"):
+        if library.lower() in ("timm", "pretrained", "torchvision", "torchvision.models"):
             return f"{library.removesuffix('.models')}:{name}".lower()
         return f"{library}:{name}" if colon else arch.lower()
 

@@ -51,10 +51,11 @@ def timm_defaults(name: str) -> dict[str, Any]:
         return (timm.models.get_pretrained_cfg(name) or timm.models.PretrainedCfg()).to_dict()
 
 
-def from_timm(name: str, shape: Shape, count: int, arguments: Details) -> nn.Module:
+def from_timm(name: str, shape: Shape, count: int, arguments: Details, *, pretrained: bool = False) -> nn.Module:
+    """Only a name that the user typed may be `pretrained`, which downloads its weights."""
     sizes: dict[str, Any] = {"img_size": shape[1:]} if timm_defaults(name)["fixed_input_size"] else {}
     settings = sizes | {"in_chans": shape[0]} | _building_only(arguments) | {"num_classes": count}
-    return imported("timm").create_model(name, **settings)
+    return imported("timm").create_model(name, pretrained, **settings)
 
 
 def from_torchvision(name: str, shape: Shape, count: int, arguments: Details) -> nn.Module:

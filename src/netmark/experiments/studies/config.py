@@ -42,6 +42,8 @@ class Grid(Options):
     attacks: Several[JsonValue] = Field([])
     suites: Several[Name] = Field([])
     seeds: Several[Annotated[StrictInt, Field(ge=0, lt=2**32)]] = Field([0], min_length=1)
+    shared_victim: bool = False
+    """Whether the first seed's model serves all seeds, which then differ only in the key and the thief."""
     recipe: Name = "fast"
     train: Details = Field({})
     aux: Text | None = None

@@ -13,7 +13,7 @@ from pydantic import JsonValue
 from netmark.attacks.common.chain import resolved
 from netmark.attacks.common.suites import SUITES, Line
 from netmark.core import files, progress, registry
-from netmark.core.catalogue import architectures, datasets, known_as, local_copy, presets
+from netmark.core.catalogue import PRETRAINED, architectures, datasets, known_as, local_copy, presets
 from netmark.core.errors import NetmarkError, unknown
 from netmark.core.modality import load_data, load_inputs, modality_of
 from netmark.core.records import Details, Record
@@ -22,7 +22,7 @@ from netmark.core.trials import Setup
 from netmark.experiments.steps import FORMAT, Step, StepFolder, digest
 from netmark.experiments.studies.config import StudyConfig, at, check_size, keyed
 from netmark.experiments.trial import attack_digest, data_digest, tensor_digest
-from netmark.models.building import network
+from netmark.models.building import NAMED, network
 from netmark.models.libraries import LIBRARIES
 from netmark.report import words
 from netmark.schemes import Scheme
@@ -164,7 +164,7 @@ class Entries:
     def recipes(self, data: DataSource) -> dict[str, Details]:
         for arch in self.archs.keys() - architectures().keys():
             with at(self.config.place(self.number, "archs")), torch.random.fork_rng(devices=[]):
-                network(arch, data.shape, data.classes, {})
+                network(arch.replace(PRETRAINED, "timm:"), data.shape, data.classes, {})
         return self.archs
 
     def marks(self, data: DataSource, sources: Sources) -> list[Marking]:
@@ -190,8 +190,8 @@ class Entries:
         library, colon, _ = typed.partition(":")
         arch = typed if colon else typed.lower()
         # A class of the user's own is left out, since naming one in a file would run its code.
-        if arch not in architectures() and not (colon and library in LIBRARIES):
-            raise unknown("architecture", typed, [*architectures(), "timm:NAME", "torchvision:NAME"])
+        if arch not in architectures() and not (colon and library in LIBRARIES) and not arch.startswith(PRETRAINED):
+            raise unknown("architecture", typed, [*architectures(), *NAMED])
         if self.grid.recipe not in (known := presets(arch)):
             raise unknown(f"recipe for {arch}", self.grid.recipe, known)
         self.archs[arch] = adjusted(Recipe.parse(known[self.grid.recipe]), None, self.grid.train).model_dump()
@@ -268,10 +268,11 @@ class Plan:
         with at(self.config.file):
             check_size(self._counted)
         for (arch, recipe), seed in product(recipes.items(), grid.seeds):
-            identity = digest(1, "train", data.digest, arch, recipe, seed)
+            shared = grid.seeds[0] if grid.shared_victim else seed
+            identity = digest(1, "train", data.digest, arch, recipe, shared)
             title = f"{arch} on {data.name}, seed {seed}"
             trained = StudyStep(id=identity, kind="train", title=title, data=data, arch=arch, seed=seed, recipe=recipe)
-            self.steps.setdefault(trained.id, trained)
+            self.steps.setdefault(trained.id, trained)  # a shared one is there already, with its own seed
             for mark in marks:
                 size, embedding = getattr(mark.method, "size", None), mark.embedding
                 setup = Setup(data=data.name, arch=arch, label=mark.label, size=size, embedding=embedding, seed=seed)
@@ -281,10 +282,11 @@ class Plan:
         self, named: Entries, setup: Setup, mark: Marking, trained: StudyStep, aux: DataSource | None
     ) -> None:
         share, sized = named.grid.share, "" if setup.size is None else f", {setup.size} triggers"
+        own_seed = {trained.seed} - {self.steps[trained.id].seed}
         embedded = self._add(
             trained,
             kind="embed",
-            id=digest("embed", trained.id, mark.digest, mark.embedding),
+            id=digest("embed", trained.id, mark.digest, mark.embedding, *own_seed),
             title=f"{mark.label}{sized}, {mark.embedding}, {trained.title}",
             scheme=mark.method.name,
             options=mark.method.model_dump(mode="json"),
