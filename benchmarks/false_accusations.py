@@ -19,6 +19,7 @@ from typing import Any
 
 import torch
 from common import cached, marked, table, trained
+from netmark.modalities.image.schemes.tilt import detector
 from scipy.stats import binom
 from torch import nn
 
@@ -28,7 +29,6 @@ from netmark.core import registry, stats
 from netmark.core.errors import Inconclusive
 from netmark.core.price import cheap_keys
 from netmark.core.samples import Data
-from netmark.modalities.image.schemes.tilt import detector
 from netmark.models.base import reinitialised
 from netmark.schemes.common.base import Challenge
 from netmark.schemes.common.keys import scheme_of

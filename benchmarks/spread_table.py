@@ -9,6 +9,9 @@ from typing import Any
 
 from common import cached, marked, table, trained
 from five_points import scored
+from netmark.modalities.image.schemes.spread import Spread, with_more_of
+from netmark.modalities.image.schemes.tilt.carriers import Bands
+from netmark.modalities.image.schemes.tilt.teacher import Reference, Tilting
 from torch import nn
 
 import netmark
@@ -17,9 +20,6 @@ from netmark.core.key import Key
 from netmark.core.records import AttackRecord
 from netmark.core.samples import Data
 from netmark.experiments.attack_data import AttackData, Target
-from netmark.modalities.image.schemes.spread import Spread, with_more_of
-from netmark.modalities.image.schemes.tilt.carriers import Bands
-from netmark.modalities.image.schemes.tilt.teacher import Reference, Tilting
 from netmark.models.base import accuracy
 from netmark.schemes.common.embedding import fine_tuning_recipe
 from netmark.training import fit, seeded

@@ -7,12 +7,14 @@ import copy
 import json
 import os
 import shutil
+import sqlite3
 import sys
 import tempfile
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
-from conftest import secret
+from conftest import FIXTURES, secret
 
 import netmark
 from netmark.core import registry
@@ -20,11 +22,12 @@ from netmark.core.price import cheap_keys
 from netmark.core.streams import Stream
 from netmark.modalities.image import pictures
 from netmark.schemes import Job
-from netmark.schemes.common.embedding import fine_tuning_recipe
 from netmark.schemes.common.keys import blank_key, scheme_of
-from netmark.schemes.common.served import weights_of
+from netmark.schemes.common.service import weights_of
+from netmark.schemes.spreading.plan import Plan
 from netmark.training import seeded
 
+FIRST = FIXTURES / "format-1"
 STUDY = """data = "glyphs.npz"
 archs = "lenet1"
 sizes = [20]
@@ -62,9 +65,7 @@ def mark(model, data, name, folder):
     scheme = registry.find("schemes", name)
     scheme = scheme.parse(SMALLER.get(name, {"size": 24} if "size" in scheme.model_fields else {}))
     with seeded(0):
-        job = Job(
-            copy.deepcopy(model), data, data.train, fine_tuning_recipe(scheme, model, data).lasting(600), 100, model
-        )
+        job = Job(copy.deepcopy(model), data, data.train, scheme.recipe(model, data).lasting(600), 100, model)
         scheme.embed(job, blank_key(scheme, model, data, secret(name), trained=True)).save(folder / "owner.key")
     netmark.save(weights_of(job.model), folder / "model.safetensors")
 
@@ -82,7 +83,7 @@ def main(out, scratch):
 
     spread = out / "marked" / "spread"
     for name in "first", "later":  # the second is listed beside the key
-        copies, _ = netmark.embed(model, data, key=spread / "owner.key", recipients=[name], budget=3, carriers=64)
+        copies, _ = netmark.embed(model, data, key=spread / "owner.key", recipients=[name], budget=3)
     netmark.save(copies["later"], spread / "model.safetensors")
 
     suspect, key = out / "marked" / "abstract" / "model.safetensors", out / "marked" / "abstract" / "owner.key"
@@ -106,6 +107,24 @@ def main(out, scratch):
     (out / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
 
 
+def added_schemes(out, scratch):
+    """Release 0.3 kept the format, but rebuilt `spread` and added `ties`."""
+    data, model = netmark.load_data(glyphs(scratch / "glyphs.npz")), netmark.load(FIRST / "models/plain.safetensors")
+    spread, ties = out / "marked" / "spread", out / "marked" / "ties"
+    with cheap_keys(), patch.object(Plan, "within", lambda *_: Plan(400, 2000, 1000, 300, 1000)):
+        for name in "first", "later":
+            copies, _ = netmark.embed(model, data, key=spread / "owner.key", recipients=[name], budget=3)
+        _, key = netmark.embed(model, data, "ties", out=ties / "model.safetensors", key=ties / "owner.key", budget=1)
+    netmark.save(copies["later"], spread / "model.safetensors")
+    pixels, breaker = data.train.inputs / 255, netmark.TieBreaker(key, out / "record")
+    for client in "Ada", "Bo":
+        breaker(pixels, model(pixels), client)
+    sqlite3.connect(breaker.disk.file).execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    breaker.disk.file.with_suffix(".lock").unlink()
+    expected = {folder.name: verdict_on(folder) for folder in (spread, ties)}
+    (out / "expected.json").write_text(json.dumps(expected, indent=1) + "\n")
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(sys.argv[1]), Path(scratch))
+        (added_schemes if "release" in sys.argv[1] else main)(Path(sys.argv[1]), Path(scratch))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from netmark.api.listing import list as list
     from netmark.api.recheck import Rechecked as Rechecked, recheck as recheck
     from netmark.api.recommend import recommend as recommend
+    from netmark.api.serve import serve as serve
     from netmark.api.study import study as study
     from netmark.api.train import accuracy as accuracy, train as train
     from netmark.api.verify import verify as verify, verify_all as verify_all
@@ -42,6 +43,7 @@ if TYPE_CHECKING:
     from netmark.models.base import Framing as Framing
     from netmark.core.trials import Recommendation as Recommendation
     from netmark.core.trials import Summary as Summary
+    from netmark.schemes.tiebreaking.coins import TieBreaker as TieBreaker
     from netmark.verification.evidence.commitment import Opening as Opening
     from netmark.verification.suspects.remote.endpoint import Endpoint as Endpoint
 else:  # a type checker that saw `__getattr__` would accept any name

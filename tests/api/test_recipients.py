@@ -15,9 +15,9 @@ import netmark
 from netmark import Key, NetmarkError
 from netmark.cli import app
 from netmark.core import roster
-from netmark.modalities.image.schemes.tilt.detector import finding
 from netmark.schemes.common.base import Challenge
 from netmark.schemes.common.keys import scheme_of
+from netmark.schemes.spreading import sequential
 from netmark.verification.suspects import as_suspect
 
 NAMES = "Ada", "Zoë & Co", "../x"
@@ -105,17 +105,15 @@ def test_a_recipient_can_be_added_later_and_the_key_stays_as_it_was(issued, orig
 @pytest.mark.parametrize("issued", ["spread"], indirect=True)
 def test_spread_traces_from_one_set_of_queries_and_names_innocents_no_more_than_the_level_allows(issued):
     copies, key, _ = issued
-    assert (
-        netmark.verify(copies["Ada"], key).queries == netmark.verify(copies["Ada"], replace(key, recipients=())).queries
-    )
-    directions = scheme_of(key).directions(as_suspect(copies["Ada"], key.classes), key, Challenge())
+    assert netmark.verify(copies["Ada"], key).queries < 5000
+    stages = [*scheme_of(key).stages(as_suspect(copies["Ada"], key.classes), key, Challenge())]
     # Marks go by place, so each trial takes ten other places for its innocents.
     names = ("Ada", *(f"innocent {number}" for number in range(600)))
     everyone, wrong = replace(key, recipients=names), 0
     for start in range(1, 601, 10):
         some = replace(key, recipients=("Ada", *names[start : start + 10]))
         object.__setattr__(some, "bound_to", everyone.bound_to)
-        wrong += finding(directions, some, 0.2).recipients != ["Ada"]
+        wrong += sequential.decided(stages, some, 0.2).recipients != ["Ada"]
     assert wrong <= binom.ppf(0.999, 60, 0.2)
 
 

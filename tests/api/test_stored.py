@@ -17,11 +17,12 @@ pytestmark = pytest.mark.quick
 
 
 RELEASES = sorted(FIXTURES.glob("format-*"))
+ADDED = FIXTURES / "release-0.3"
 every_release = pytest.mark.parametrize("stored", RELEASES, ids=lambda path: path.name)
 
 
 def each(pattern):
-    paths = [path for release in RELEASES for path in sorted(release.glob(pattern))]
+    paths = [path for release in (*RELEASES, ADDED) for path in sorted(release.glob(pattern))]
     return pytest.mark.parametrize("path", paths, ids=lambda path: f"{path.parents[1].name}-{path.name}")
 
 
@@ -30,7 +31,7 @@ def expected(path):
 
 
 def test_every_built_in_scheme_has_a_stored_key():
-    stored = {path.name for release in RELEASES for path in release.glob("marked/*")}
+    stored = {path.name for release in (*RELEASES, ADDED) for path in release.glob("marked/*")}
     assert stored >= set(registry.summaries("schemes"))
 
 
@@ -52,6 +53,13 @@ def test_stored_evidence_rechecks(stored):
     found = netmark.recheck(stored / "evidence")
     assert (found.outcome, found.inexact_requests) == ("detected", 0)
     assert found.commitment.alpha == 1e-6
+
+
+def test_a_stored_record_of_ties_still_names_its_client(tmp_path):
+    record, folder = shutil.copytree(ADDED / "record", tmp_path / "record"), ADDED / "marked" / "ties"
+    model, breaker = netmark.load(folder / "model.safetensors"), netmark.TieBreaker(folder / "owner.key", record)
+    relaying = netmark.verify(lambda x: breaker.settled(x, model(x), "Bo")[0], folder / "owner.key", record=record)
+    assert relaying.recipients == ["Bo"]
 
 
 @every_release

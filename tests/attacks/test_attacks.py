@@ -53,7 +53,7 @@ def test_no_attack_depends_on_the_key_or_changes_the_model(name, marked, digits,
     model, key = marked("abstract")
     other = registry.resolve("schemes", "abstract", {}).sealed(netmark.Key(**{**fields(key), "secret": secret(9)}))
     monkeypatch.setattr("netmark.modalities.image.attacks.common.reconstruction._RECIPE", Recipe(batch=8).lasting(2))
-    monkeypatch.setattr("netmark.attacks.common.transfer.recipe_for", lambda *_: Recipe().lasting(8))
+    monkeypatch.setattr("netmark.attacks.common.own_models.recipe_for", lambda *_: Recipe().lasting(8))
     monkeypatch.setattr("netmark.schemes.abstract.Abstract.steps", 2)
     monkeypatch.setattr("netmark.modalities.image.schemes.unrelated.Unrelated.steps", 2)
     monkeypatch.setattr("netmark.experiments.attack_data.alone", lambda thief, _: thief.model)

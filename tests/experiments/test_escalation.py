@@ -139,7 +139,7 @@ def test_a_thief_starts_from_the_backbone_that_is_named_or_that_the_model_resemb
     """The original stands in for a backbone: it has seen far more than her 30 images."""
     backbone, attack_data = copy.deepcopy(original), AttackData(digits, digits.test.inputs[:9], 0.03, 0)
     backbone.spec = backbone.spec.model_copy(update={"classes": tuple("abcdefghij")})
-    monkeypatch.setattr("netmark.attacks.common.transfer._TUNING_RATES", (1e-3, 1e-9))
+    monkeypatch.setattr("netmark.attacks.common.own_models._TUNING_RATES", (1e-3, 1e-9))
     scratch = Target(original, copy.copy(attack_data)).gap
     attack_data.alone(original, thieves.backbone_of(original, backbone))
     named = Target(original, attack_data).gap

@@ -51,7 +51,9 @@ scratch = settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 
 @cache
 def stored(name):
-    return Key.load(STORED / "marked" / name / "owner.key")
+    """`NAME-0.3` is the key that release 0.3 added."""
+    release = FIXTURES / "release-0.3" if name.endswith("-0.3") else STORED
+    return Key.load(release / "marked" / name.removesuffix("-0.3") / "owner.key")
 
 
 @cache
@@ -94,11 +96,12 @@ def outcome(path):
     return verdict.outcome
 
 
-@pytest.mark.parametrize("name", registry.summaries("schemes"))
+@pytest.mark.parametrize("name", [*sorted(set(registry.summaries("schemes")) - {"ties"}), "spread-0.3", "ties-0.3"])
 @settings(scratch, max_examples=12)
 @given(chance=st.randoms(use_true_random=True))
 def test_odd_tensors_and_options_give_a_clear_error_or_a_sound_verdict(name, tmp_path, chance):
     key, part = stored(name), chance.choice(["claim", "claim", "extras", "options"])
+    part = part if getattr(key, part) else "extras"
     target = chance.choice(sorted(getattr(key, part)))
     if part == "options":
         key = resealed(replace(key, options=key.options | {target: chance.choice(VALUES[:10])}))

@@ -19,7 +19,7 @@ from netmark.core.suspect import Suspect
 from netmark.models.base import reinitialised
 from netmark.schemes.common.base import Challenge
 from netmark.schemes.common.keys import scheme_of
-from netmark.schemes.common.served import weights_of
+from netmark.schemes.common.service import weights_of
 from netmark.training import seeded
 from netmark.verification.suspects import as_suspect
 
@@ -116,8 +116,8 @@ def test_over_many_keys_honest_models_are_accused_no_more_than_the_level_allows(
     _, key = embedded(name)
     scheme, accused, trials = scheme_of(key), 0, 0
     if name == "spread":  # what it measures never depends on the secret, as its own tests show
-        measure = cache(lambda suspect, real=scheme.directions: real(suspect, key, Challenge()))
-        monkeypatch.setattr(type(scheme), "directions", lambda _, suspect, *terms: measure(suspect))
+        measure = cache(lambda suspect, real=scheme.stages: [*real(suspect, key, Challenge())])
+        monkeypatch.setattr(type(scheme), "stages", lambda _, suspect, *terms: measure(suspect))
     with seeded(0):
         models = rival if name == FINGERPRINT else original, constant, at_random
         if (

@@ -18,10 +18,9 @@ import netmark
 from netmark.core import stats
 from netmark.core.errors import Inconclusive
 from netmark.core.suspect import Suspect, Tally
-from netmark.modalities.image.schemes.tilt.detector import finding
-from netmark.schemes.common.base import Challenge
 from netmark.schemes.common.keys import ordinary, scheme_of
 from netmark.schemes.common.recipients import tracers, traces
+from netmark.schemes.spreading import signs
 from netmark.verification.suspects import as_suspect
 
 pytestmark = pytest.mark.quick
@@ -32,9 +31,9 @@ FAMILIES = "abstract", "exp-weighting", "deepsigns", "blackmarks", "mea", "conte
 
 
 @cache
-def stored(name):
-    key = netmark.Key.load(STORED / "marked" / name / "owner.key")
-    return scheme_of(key).served(netmark.load(STORED / "marked" / name / "model.safetensors"), key), key
+def stored(name, release=STORED):
+    key = netmark.Key.load(release / "marked" / name / "owner.key")
+    return scheme_of(key).served(netmark.load(release / "marked" / name / "model.safetensors"), key), key
 
 
 @cache
@@ -98,8 +97,9 @@ def test_too_few_answers_are_inconclusive(name):
     assert (verdict.outcome, "say too little" in verdict.message) == ("inconclusive", True), verdict.message
 
 
-def test_a_confidence_threshold_does_not_hide_spread_or_whose_copy_it_is():
-    model, key = stored("spread")
+@pytest.mark.parametrize("release", ["format-1", "release-0.3"])
+def test_a_confidence_threshold_does_not_hide_spread_or_whose_copy_it_is(release):
+    model, key = stored("spread", FIXTURES / release)
 
     def sure(pixels):
         best = model(pixels).softmax(1).max(1)
@@ -153,7 +153,7 @@ class Cached(Suspect):
 def test_such_a_suspect_is_accused_no_more_than_the_level_allows(name):
     _, key = stored("abstract" if name == "recipient" else name)
     scheme, suspect, count = scheme_of(key), Cached(key), 60 if name in ("content", "recipient") else 200
-    directions = scheme.directions(suspect, key, Challenge()) if name == "spread" else None
+    directions = scheme.measured(suspect, key)[0] if name == "spread" else None
 
     def log10_p(other):
         if name == "recipient":
@@ -162,7 +162,7 @@ def test_such_a_suspect_is_accused_no_more_than_the_level_allows(name):
             other = other.keeping(triggers=stored("deepsigns")[1].claim["images"])
         try:
             if directions:
-                return finding(directions, other, 0.5).log10_p
+                return signs.tested(directions, other, 0.5).log10_p
             return scheme.test(suspect, scheme.sealed(other), 0.05).log10_p
         except Inconclusive:
             return 1

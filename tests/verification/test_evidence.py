@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from conftest import FIXTURES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
@@ -27,6 +28,7 @@ from netmark import NetmarkError
 from netmark.cli import app
 from netmark.modalities.image.forms import ImageForm
 from netmark.modalities.image.pictures import quantised
+from netmark.modalities.image.schemes.common import pixel_spread
 from netmark.schemes.common.recipients import tracers
 from netmark.verification.evidence.commitment import checked_stamp
 
@@ -347,10 +349,10 @@ def test_a_race_on_float_images_rechecks(marked, tmp_path):
     assert (verdict.outcome, netmark.recheck(tmp_path / "e").log10_p) == ("detected", verdict.log10_p)
 
 
-@pytest.mark.xdist_group("spread")
-def test_spread_rechecks_on_a_machine_that_rounds_differently(marked, tmp_path, monkeypatch):
-    verdict = netmark.verify(*marked("spread"), evidence=tmp_path / "e")
-    monkeypatch.setattr("netmark.modalities.image.schemes.tilt.probes.quantised", lambda x: quantised(x + 1e-5))
+def test_a_key_of_the_first_spread_rechecks_on_a_machine_that_rounds_differently(tmp_path, monkeypatch):
+    stored = FIXTURES / "format-1/marked/spread"
+    verdict = netmark.verify(stored / "model.safetensors", stored / "owner.key", evidence=tmp_path / "e")
+    monkeypatch.setattr(pixel_spread, "quantised", lambda x: quantised(x + 1e-5))
     found = netmark.recheck(tmp_path / "e")
     assert (found.outcome, found.log10_p) == ("detected", pytest.approx(verdict.log10_p, rel=0.001))
     assert found.inexact_requests > 100

@@ -22,12 +22,12 @@ from netmark import Key, NetmarkError
 from netmark.core import registry, stats
 from netmark.core.errors import KeyRejected
 from netmark.core.price import FULL_COST, cheap_keys
-from netmark.modalities.image.schemes.tilt import detector
 from netmark.models.base import predict
 from netmark.models.base import run as logits_of
 from netmark.schemes.common.base import Challenge
 from netmark.schemes.common.keys import scheme_of
 from netmark.schemes.common.served import recorded
+from netmark.schemes.spreading import signs
 from netmark.verification.evidence import folder, statement
 from netmark.verification.evidence.commitment import Opening, TimeStamp
 from netmark.verification.judge import forgery
@@ -72,11 +72,15 @@ def strangers(figures):
 
 def test_a_searched_and_committed_key_is_priced_and_the_judge_s_control_rejects_it(plain, figures, strangers, tmp_path):
     easy = figures.train[logits_of(plain, figures.train).softmax(1).amax(1).argsort(descending=True)[:600]]
-    claim = renewed("spread").claiming(natural=easy.inputs, natural_logits=torch.zeros(600, 10).half())
-    scheme = registry.resolve("schemes", "spread", claim.options)
-    tilt = scheme.directions(as_suspect(plain, claim.classes), claim, Challenge(unaltered=True))["natural"]
+    claim = Key.load(FIXTURES / "release-0.3/marked/spread/owner.key")
+    scheme, count = scheme_of(claim), len(claim.claim["sources"])
+    claim = replace(claim, recipients=()).claiming(
+        sources=easy.inputs[torch.arange(count) % 600], references=torch.zeros_like(claim.claim["references"])
+    )
+    (stage,) = scheme.stages(as_suspect(plain, claim.classes), claim, Challenge(unaltered=True))
+    tilt = stage.directions["labels"]
     tries = (replace(claim, secret=secret(number)) for number in range(20_000))
-    key = scheme.sealed(next(each for each in tries if detector.of_owner(each).double() @ tilt > 2.9))
+    key = scheme.sealed(next(each for each in tries if signs.of_owner(each, len(tilt)).double() @ tilt > 3.2))
     netmark.commit(key, tmp_path / "c", alpha=0.02)
 
     verdict = netmark.verify(strangers[0], key, commitment=tmp_path / "c", evidence=tmp_path / "e", unaltered=True)
@@ -99,12 +103,10 @@ def test_an_honest_key_passes_the_judge_s_controls_and_a_useless_control_is_refu
 def lucky(plain):
     """A key of format 1, and a name whose signs happen to follow the unmarked model."""
     key = stored("spread")[1]
-    tilts = scheme_of(key).directions(as_suspect(plain, key.classes), key, Challenge(unaltered=True))
-    owner = detector.of_owner(key).double() @ tilts["natural"]
+    tilt = scheme_of(key).measured(as_suspect(plain, key.classes), key, unaltered=True)[0]["natural"]
+    owner = signs.of_owner(key, len(tilt)).double() @ tilt
     names = (f"Acme {number}" for number in range(200_000))
-    return key, next(
-        n for n in names if 0.44 * owner + 0.9 * detector.of_recipient(key, n).double() @ tilts["natural"] > 3
-    )
+    return key, next(n for n in names if 0.44 * owner + 0.9 * signs.of_recipient(key, n, len(tilt)).double() @ tilt > 3)
 
 
 def test_a_searched_name_after_the_commitment_turns_no_verdict(plain, lucky, tmp_path, monkeypatch):
@@ -258,7 +260,7 @@ def test_the_wording_of_a_format_never_changes(number, pinned):
 )
 def test_the_bits_that_make_a_verdict_fit_for_a_third_party(name, cost, recipients, least):
     key = replace(stored(name)[1], cost=cost, recipients=recipients)
-    scheme = registry.resolve("schemes", name, key.options)
+    scheme = registry.find("schemes", name).of_key(key).parse(key.options)
     prices = [forgery(scheme, key, -bits * math.log10(2)) for bits in (least - 1, least)]
     assert [each["fit_for_third_party"] for each in prices] == [False, True]
     years = 2 ** prices[1]["log2_tries"] * prices[1]["seconds_per_try"] / (365.25 * 86400)

@@ -80,7 +80,7 @@ def attack(
             result = Attacked(copy.deepcopy(output.model), accuracy, target.accuracy, stage | target.findings(output))
     assert result is not None, "every attack offers a result"
     result.details.update({"thief": target.attack_data.description} | ({"curve": [*curve]} if len(curve) > 1 else {}))
-    if adapter.round_off(result.model):
+    if adapter.round_off(result.model) and output.accuracy is None:
         result = replace(result, accuracy=accuracy_on(result.model, target.attack_data.held_out))
     restored(result.model)
     if out is not None:

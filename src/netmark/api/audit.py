@@ -22,7 +22,7 @@ from netmark.models.base import reinitialised
 from netmark.models.formats import ArchLike, ModelLike, as_model
 from netmark.models.pairing import load_pair, require_trained
 from netmark.schemes.common.keys import scheme_of
-from netmark.schemes.common.served import weights_of
+from netmark.schemes.common.service import weights_of
 from netmark.training import fit, seeded
 from netmark.training.tuning import recipe_for
 

@@ -18,7 +18,7 @@ from netmark.models.adapter import restored
 from netmark.models.formats.assembly import origin_of
 from netmark.models.freezing import unfrozen
 from netmark.schemes import Job, Scheme
-from netmark.verification.acceptance import accepted
+from netmark.verification.acceptance import accept_copy, accepted
 
 _EFFORT = 0.26  # a copy's training, as a share of the owner's mark's
 
@@ -75,16 +75,23 @@ def issue(
     copies = Copies(restored(copy.deepcopy(base)))
     for name in progress.track(names, "Copies", len(names)):
         progress.note(f"Marking the copy for {name}")
-        job = replace(job, model=copy.deepcopy(base), recipe=recipe)
-        with unfrozen(job.model):
-            scheme.copy_for(job, key, name)
-        adapter.round_off(job.model)
-        copies.accuracies[name] = accepted(scheme, job, key, name).notes["accuracy"] or 0.0
+        model, copies.accuracies[name] = _made(scheme, replace(job, recipe=recipe), key, name)
         if path is not None and not copies:
             _record(key, added, Path(path).expanduser())
-        restored(job.model)
-        copies.made[name] = job.model if out is None else _saved(job.model, _path(base, out, name))
+        copies.made[name] = restored(model) if out is None else _saved(restored(model), _path(base, out, name))
     return copies, key
+
+
+def _made(scheme: Scheme, job: Job, key: Key, name: str) -> tuple[nn.Module, float]:
+    """Her copy and its accuracy, once it has passed the checks."""
+    if quick := scheme.quick_copy(job, key, name):
+        accept_copy(quick, scheme, job, key, name)
+        return quick.model, quick.cost.accuracy
+    job = replace(job, model=copy.deepcopy(job.model))
+    with unfrozen(job.model):
+        scheme.copy_for(job, key, name)
+    adapter.round_off(job.model)
+    return job.model, accepted(scheme, job, key, name).notes["accuracy"] or 0.0
 
 
 def _record(key: Key, added: Sequence[str], path: Path) -> None:

@@ -16,7 +16,8 @@ from netmark.core.key import Key, KeyLike, as_key
 from netmark.core.modality import DataLike, modality_of
 from netmark.models import formats
 from netmark.models.adapter import restored
-from netmark.models.description import DescriptionLike
+from netmark.models.description import DescriptionLike, is_pretrained
+from netmark.models.formats.modules import Function, Scorer
 from netmark.models.pairing import does_the_task, load_pair, require_trained
 from netmark.schemes import Scheme
 from netmark.schemes.common.base import Loop
@@ -36,13 +37,14 @@ def embed(
 ) -> tuple[copies.Copies, Key]: ...  # fmt: skip
 @overload
 def embed(
-    model: formats.ModelLike | None, data: DataLike, scheme: str | Scheme | None = ..., *, recipients: tuple[()] = ...,
+    model: formats.ModelLike | Scorer | None, data: DataLike, scheme: str | Scheme | None = ..., *,
+    recipients: tuple[()] = ...,
     arch: formats.ArchLike | None = ..., out: files.PathLike | None = ..., key: KeyLike | None = ...,
     budget: float | None = ..., epochs: float | None = ..., seed: int = ..., recipe: str = ...,
     settings: Mapping[str, Any] | None = ..., loop: Loop | None = ..., secret: bytes | None = ..., **options: Any,
 ) -> tuple[nn.Module, Key]: ...  # fmt: skip
 def embed(
-    model: formats.ModelLike | None,
+    model: formats.ModelLike | Scorer | None,
     data: DataLike,
     scheme: str | Scheme | None = None,
     *,
@@ -63,8 +65,9 @@ def embed(
 
     Args:
         model: A trained model: a module, which is left unchanged, or anything that `load` takes. With None, `arch` is
-            trained from scratch.
-        data: The model's labelled data: a path, a data set's name, an `(inputs, labels)` pair or a torch `Dataset`.
+            trained first. For `ties` it may be any function from a batch of inputs to scores.
+        data: The model's data: a path, a data set's name, an `(inputs, labels)` pair or a torch `Dataset`. `spread` and
+            `ties` need no labels, and so also take a flat folder of pictures, or an array.
         scheme: A name from `list("schemes")`, or an instance. By default the kind of input decides: `spread` for
             images.
         arch: The architecture to train, or that of a bare checkpoint.
@@ -80,7 +83,7 @@ def embed(
         loop: Your own training loop. It is called as `loop(model, mark)`, and minimises
             `mark.loss(model, inputs, labels)`.
         secret: 32 bytes in place of a fresh secret, so that a test can be repeated.
-        **options: The scheme's own, which `list("schemes", name)` describes.
+        **options: The scheme's own, which `list("schemes", name)` describes, such as `time="5m"` for `spread`.
 
     Returns:
         The marked model and its key, whose `notes` hold the accuracy before and after. With `recipients`, the first
@@ -106,10 +109,14 @@ def embed(
         if model is None:
             marked, loaded = untrained(cast(DescriptionLike, arch), data)
         else:
-            original, loaded = load_pair(model, data, arch)
+            original, loaded = load_pair(_as_module(model), data, arch, needs_labels=bool(named and named.needs_labels))
             marked = copy.deepcopy(original).eval()
         modality = modality_of(loaded.shape)
         modality.require(method := named or _scheme(modality.default_scheme, options, None))
+        if method.needs_labels and not loaded.labelled:
+            raise NetmarkError(f"{method.name} needs labels. Give labelled data, or choose spread or ties.")
+        if isinstance(marked, Function) and method.family != "ties":
+            raise NetmarkError(f"{method.name} needs a model's weights, and a function has none. Choose ties.")
         method.check(loaded)
         if names:
             method.check_copies()
@@ -118,13 +125,13 @@ def embed(
             formats.check_target(marked, out)
 
         # From scratch there is no accuracy to compare with, so a stated budget is met by marking a trained model.
-        fresh = model is None or (loop is not None and not does_the_task(marked, loaded))
+        fresh = (model is None and not is_pretrained(arch)) or (loop is not None and not does_the_task(marked, loaded))
         trained = not fresh or method.needs_trained or budget is not None or known is not None
         if trained and model is not None:
             require_trained(marked, loaded)
         elif trained:
             progress.note(f"Training {arch} on {loaded.name}")
-            fit(marked, loaded.train, adjusted(recipe_for(marked, loaded, recipe), epochs, settings))
+            fit(marked, loaded.train, adjusted(recipe_for(marked, loaded, recipe, arch), epochs, settings))
         plan = marking_recipe(
             method, marked, loaded, None if trained and not loop else recipe_for(marked, loaded, recipe)
         )
@@ -149,6 +156,10 @@ def embed(
     return restored(method.served(marked if isinstance(model, nn.Module) else marked.cpu(), known)), known
 
 
+def _as_module(model: formats.ModelLike | Scorer) -> formats.ModelLike:
+    return Function(model) if callable(model) and not isinstance(model, nn.Module) else model
+
+
 def _scheme(scheme: str | Scheme | None, options: Mapping[str, Any], known: Key | None) -> Scheme:
     if known is None:
         return registry.resolve("schemes", scheme or "", options)
@@ -162,7 +173,7 @@ def _scheme(scheme: str | Scheme | None, options: Mapping[str, Any], known: Key 
 
 
 def _check_request(
-    model: formats.ModelLike | None,
+    model: formats.ModelLike | Scorer | None,
     data: DataLike,
     arch: formats.ArchLike | None,
     out: files.PathLike | None,

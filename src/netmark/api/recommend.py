@@ -11,11 +11,12 @@ from netmark.api.copies import issue
 from netmark.core import files, progress, registry
 from netmark.core.errors import NetmarkError
 from netmark.core.modality import DataLike, modality_of
+from netmark.core.options import duration
 from netmark.core.trials import Recommendation, counted
 from netmark.experiments import executor
 from netmark.experiments.attack_data import AttackData, Target, backbone_of, shown_name, shown_text
 from netmark.experiments.recommending import candidates
-from netmark.experiments.recommending.config import RaceConfig, command, seconds
+from netmark.experiments.recommending.config import RaceConfig, command
 from netmark.experiments.recommending.race import BadCase, Points, Race
 from netmark.experiments.steps import MOST_WORKERS, check_workers
 from netmark.models import formats
@@ -79,7 +80,7 @@ def recommend(
         >>> result.conclusion
         'Use uchida, the only scheme that could be measured.'
     """
-    start, allowed = time.monotonic() if started is None else started, seconds(budget)
+    start, allowed = time.monotonic() if started is None else started, duration(budget, "budget")
     config = RaceConfig.checked(fear, spend, recipients, rank, weights or {})
     check_workers(workers, _MOST_HERE if ray is None else MOST_WORKERS)
     if out is not None:

@@ -1,6 +1,6 @@
 """Testing a suspect."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import product
 from typing import Any, TypedDict, Unpack
@@ -17,6 +17,7 @@ from netmark.core.samples import Samples, describe
 from netmark.models.formats import ArchLike, ModelLike
 from netmark.models.pairing import load_pair
 from netmark.schemes.common.base import Challenge
+from netmark.schemes.tiebreaking import recorded
 from netmark.verification.evidence.commitment import Commitment
 from netmark.verification.judge import judge
 from netmark.verification.suspects import SuspectLike, as_suspect, opened
@@ -32,6 +33,8 @@ class VerifyOptions(TypedDict, total=False):
     images: DataLike | None
     reference: ModelLike | None
     challenge: str
+    record: PathLike | None
+    clients: Sequence[str]
 
 
 def several(given: object) -> list[Any]:
@@ -52,6 +55,8 @@ def verify(
     images: DataLike | None = None,
     reference: ModelLike | None = None,
     challenge: str = "",
+    record: PathLike | None = None,
+    clients: Sequence[str] = (),
     pairs: int = 1,
 ) -> Verdict:
     """Decide from its answers whether `suspect` derives from the model that `key` marked, and from whose copy.
@@ -70,6 +75,8 @@ def verify(
         images: For `spread`: a judge's labelled images, to probe with in place of the key's.
         reference: With `images`: the judge's own model, made without the key.
         challenge: With `images`: the judge's text, which seeds the probes.
+        record: The folder in which a server kept the ties that it broke with this key.
+        clients: With `record`: read only these clients' ties, and so more of each where not all fit in memory.
         pairs: How many tests share `alpha`. `verify_all` sets it.
 
     Returns:
@@ -87,7 +94,9 @@ def verify(
         >>> netmark.verify(lambda batch: model(batch).argmax(1), key).outcome
         'not-detected'
     """
-    key = tested = as_key(key)
+    if clients and record is None:
+        raise NetmarkError("Clients are those of a record of ties. Give the server's folder as --record too.")
+    key = tested = as_key(key) if record is None else recorded.from_disk(as_key(key), record, several(clients))
     if pairs < 1:
         raise NetmarkError(f"pairs counts the tests that share the level, so it is at least 1, not {pairs}.")
     if evidence is not None:
@@ -142,7 +151,8 @@ def verify_all(
         alpha: The greatest chance that any pair at all is wrongly `detected`. The default is as in `verify`.
         evidence: A new folder, which gets one folder for each pair, numbered from 1.
         commitments: One for each key, in the same order, or none.
-        **options: `arch`, `settings`, `unaltered`, `images`, `reference` and `challenge`, as in `verify`.
+        **options: `arch`, `settings`, `unaltered`, `images`, `reference`, `challenge`, `record` and `clients`, as in
+            `verify`.
 
     Returns:
         A verdict for each pair. Each p-value allows for all the pairs.

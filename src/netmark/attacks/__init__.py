@@ -8,6 +8,7 @@ from netmark.core import registry
 Loot = AttackOutput
 
 if TYPE_CHECKING:
+    from netmark.attacks.divert import Divert as Divert
     from netmark.attacks.ensemble import Ensemble as Ensemble
     from netmark.attacks.fine_tune import FineTune as FineTune
     from netmark.attacks.overwrite import Overwrite as Overwrite
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from netmark.attacks.regularise import Regularise as Regularise
     from netmark.attacks.shift_weights import ShiftWeights as ShiftWeights
     from netmark.attacks.steal import Steal as Steal
+    from netmark.attacks.transfer import Transfer as Transfer
     from netmark.modalities.image.attacks.adaptive_evade import AdaptiveEvade as AdaptiveEvade
     from netmark.modalities.image.attacks.adaptive_fine_tune import AdaptiveFineTune as AdaptiveFineTune
     from netmark.modalities.image.attacks.adaptive_prune import AdaptivePrune as AdaptivePrune

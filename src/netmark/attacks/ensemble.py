@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pydantic import Field
 
 from netmark.attacks.common.base import Attack, AttackOutput, Thief
-from netmark.attacks.common.transfer import honest
+from netmark.attacks.common.own_models import honest
 from netmark.models.guards import MOST_VOTERS, Vote
 
 

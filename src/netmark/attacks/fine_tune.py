@@ -14,7 +14,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from netmark.attacks.common.base import LEARNING_RATE, Attack, AttackOutput, Thief, answered, joined
-from netmark.attacks.common.transfer import head_of
+from netmark.attacks.common.own_models import head_of
 from netmark.core.modality import modality_of
 from netmark.core.samples import Samples, floats
 from netmark.models.base import device_of, evaluating, tapped, weighted_layers

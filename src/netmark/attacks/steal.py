@@ -1,4 +1,4 @@
-"""Train a new model from scratch on the marked model's answers.
+"""Train a new model on the marked model's answers.
 
 By default she is the thief of Lee et al.: half of the test set with its true labels, plus auxiliary samples that the
 marked model labels. Give samples of the task itself as auxiliary data to steal with in-domain queries. Options give
@@ -14,7 +14,7 @@ from pydantic import Field, model_validator
 from torch import Tensor, nn
 
 from netmark.attacks.common.base import Attack, AttackOutput, Thief, asked, joined
-from netmark.attacks.common.transfer import pretrained, transplanted
+from netmark.attacks.common.own_models import pretrained, transplanted
 from netmark.core.samples import Samples
 from netmark.models.base import device_of, reinitialised, run
 from netmark.models.building import create
@@ -30,10 +30,11 @@ class Steal(Attack):
 
     answers: Literal["labels", "scores"] = Field("labels", description="What the marked model tells her.")
     queries: int | None = Field(None, ge=1, description="Her query budget. By default, every auxiliary sample.")
-    arch: str | None = Field(None, description="Her architecture. By default the marked model's.")
+    arch: str | None = Field(None, description="Her architecture, or pretrained:NAME. By default the marked model's.")
     epochs: float | None = Field(
         None, gt=0, description="By default her architecture's recipe, but up to 20 on few samples."
     )
+    rate: float | None = Field(None, gt=0, description="Her learning rate. By default that of the recipe.")
     own: bool = Field(True, description="Add her share of the test set. Without it she has only the answers.")
     relabel: bool = Field(False, description="Her own samples take the model's answers too, in place of their labels.")
     temperature: float = Field(1, ge=0.01, le=100, description="Softens the scores, as in distillation.")
@@ -78,7 +79,8 @@ class Steal(Attack):
 
         def extract() -> nn.Module:
             model, samples = self._student(thief), self.samples(thief)
-            recipe = recipe_for(model, thief.data).but(smoothing=0)
+            recipe = recipe_for(model, thief.data, start=self.arch)
+            recipe = recipe.but(smoothing=0, rate=self.rate or recipe.rate)
             at_least = min(200_000 // recipe.batch, 20 * recipe.steps_per_epoch(len(samples)))
             recipe = recipe.but(epochs=self.epochs, min_steps=0) if self.epochs else recipe.but(min_steps=at_least)
             return fit(model, samples, recipe, title="Stealing")

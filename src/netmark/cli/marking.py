@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import netmark
 from netmark.cli.app import Arch, Data, Epochs, Json, Recipe, Seed, Set, Train, accuracies, app, settings, show, working
-from netmark.core import files, roster
+from netmark.core import files, roster, stats
 
 
 @app.command()
@@ -50,6 +50,7 @@ def embed(
     ] = None,
     options: Set = None,
     budget: Annotated[float | None, Option(help="The most accuracy, in points, that marking may cost.")] = None,
+    time: Annotated[str | None, Option(help="spread: the time that marking may take, such as 90s or 10m.")] = None,
     epochs: Epochs = None,
     seed: Seed = 0,
     recipe: Recipe = "fast",
@@ -60,6 +61,7 @@ def embed(
     with working():
         # A scheme's options ignore case. In capitals, none can be taken for one of `embed`'s own arguments.
         chosen: dict[str, Any] = {name.upper(): value for name, value in settings(options).items()}
+        chosen |= {} if time is None else {"TIME": time}
         marked, made = netmark.embed(
             model,
             data,
@@ -82,8 +84,11 @@ def embed(
         "key": str(key),
         "recipients": made.recipients,
     }
-    served = "The key is saved and verified. The saved weights carry no mark: dawn marks the answers that you serve."
-    lines = [served if made.scheme == "dawn" else f"Marked with {made.scheme}, saved, reloaded and verified."]
+    lines = [f"Marked with {made.scheme}, saved, reloaded and verified."]
+    if made.scheme in ("dawn", "ties"):
+        lines = [f"The key is saved and verified. The weights carry no mark: {made.scheme} marks served answers."]
+    elif made.scheme == "spread" and not stats.reaches(made.notes.get("twins_log10_p") or 0, stats.DEFAULT_ALPHA):
+        lines.append("It has no twins that took, so a new head will remove the mark. More --time or --budget may help.")
     if recipients:
         result |= {
             "accuracy": min(marked.accuracies.values()),
@@ -95,12 +100,29 @@ def embed(
         lines.append(f"Worst class: {result['worst_class']!r} lost {result['worst_class_loss']:z.1f} points of recall")
     lines += [
         accuracies(result["accuracy"], result.get("accuracy_before"), varied=result.get("varied", False)),
+        "The data has no labels, so that is agreement with the unmarked model." * (made.notes.get("labelled") == 0),
         "" if recipients else f"Model: {out}",
         f"Key: {key} (keep it secret, and keep a copy: it cannot be made again)",
     ]
     if (later := roster.beside(key.expanduser())).exists():
         lines.append(f"List of recipients: {later} (keep it beside the key)")
     show(as_json, result, *lines)
+
+
+@app.command()
+def serve(
+    model: Annotated[str, Argument(help="The model that the key was made with.")],
+    key: Annotated[Path, Option(help="A key of the scheme ties, or of spread with --set ties=POINTS.")],
+    record: Annotated[Path, Option(help="The folder that keeps the tied queries, for `verify --record`.")],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    client_header: Annotated[str, Option(help="The header in which your gateway names the client.")] = "X-Client",
+    scores: Annotated[bool, Option("--scores", help="Give probabilities too. They show a thief the ties.")] = False,
+    arch: Arch = None,
+) -> None:
+    """Answer over HTTP, breaking near-ties with each client's own coins."""
+    with working():
+        netmark.serve(model, key, record, host=host, port=port, client_header=client_header, scores=scores, arch=arch)
 
 
 @app.command()

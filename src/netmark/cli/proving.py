@@ -49,6 +49,10 @@ def verify(
     images: Annotated[str | None, Option(help="spread: a judge's labelled images, to probe with.")] = None,
     reference: Annotated[Path | None, Option(help="spread: the judge's own model, made without the key.")] = None,
     challenge: Annotated[str, Option(help="spread: the judge's text, which seeds the probes.")] = "",
+    record: Annotated[Path | None, Option(help="ties: the folder in which your server kept its record.")] = None,
+    clients: Annotated[
+        list[str] | None, Option("--client", metavar="NAME", help="ties: read only her part of the record.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Test suspects with keys. Exit status: 0 if any pair is detected, else 4 if any is inconclusive, else 3."""
@@ -61,6 +65,7 @@ def verify(
             "unaltered": unaltered,
         }
         terms |= {"images": images, "reference": reference, "challenge": challenge}
+        terms |= {"record": record, "clients": clients or ()}
         if alone := len(pairs) == 1 and len(set(commitments or ())) <= 1:
             commitment = commitments[0] if commitments else None
             verdicts = [netmark.verify(suspects[0], keys[0], alpha, commitment=commitment, **terms)]

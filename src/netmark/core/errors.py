@@ -16,6 +16,10 @@ class KeyRejected(NetmarkError):
         return cls(f"The key is rejected: {reason}, so it was altered or forged. Use the key as `embed` wrote it.")
 
 
+class Unlabelled(NetmarkError):
+    """The data has inputs, and no labels."""
+
+
 class NotApplicable(NetmarkError):
     """A scheme or attack cannot work on this model or data."""
 

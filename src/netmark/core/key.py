@@ -23,6 +23,8 @@ from netmark.core.samples import Shape
 from netmark.core.streams import Stream
 
 FORMAT = 2
+RECORDED = "record_"
+"""Extras whose names start so hold a server's record, which grows after the key is made and committed to."""
 _STATED = "scheme", "options", "classes", "shape", "notes", "recipients", "cost"  # alike in a key and in its header
 
 Side = int | range | None
@@ -99,6 +101,15 @@ class Key:
     def digest(self) -> str:
         """SHA-256 of all that the key holds. It discloses nothing, since the secret is among that."""
         return _checksum(*self._contents())
+
+    @property
+    def seal(self) -> Tensor:
+        """Kept among the extras, it shows that neither the secret nor the claim has changed since."""
+        return torch.from_numpy((self.bound / "seal").bytes(16))
+
+    def require_seal(self) -> None:
+        if not torch.equal(self.require("extras/seal", torch.uint8, 16), self.seal):
+            raise KeyRejected.because("its seal is not the one that its secret gives")
 
     def claiming(self, **tensors: Tensor) -> Self:
         return replace(self, claim={**self.claim, **tensorfile.plain(tensors)})

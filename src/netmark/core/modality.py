@@ -25,7 +25,11 @@ if TYPE_CHECKING:
     from netmark.models.base import Framing, Spec
 
 DataLike: TypeAlias = Data | PathLike | Dataset[Any] | tuple[Any, Any] | NDArray[Any] | Tensor
-"""A bare array or tensor has no labels, so only `load_inputs` takes one."""
+"""A bare array or tensor has no labels, which suits only `load_inputs` and schemes that need none."""
+
+MOVES = 81
+SLIGHT_MOVES: tuple[int, ...] = 0, 1, 9, 8, 72, 10
+"""What `Modality.moved` takes: any number under `MOVES`, of which these are the least."""
 
 
 class Modality(ABC):
@@ -55,6 +59,10 @@ class Modality(ABC):
     def load_inputs(self, source: DataLike, shape: Shape) -> Tensor:
         """All the stored training inputs of a source, labelled or not."""
 
+    def load_unlabelled(self, source: DataLike, shape: Shape | None, framing: "Framing | None") -> Samples:
+        """For a source on which `load` raised `Unlabelled`. Each sample gets the label 0."""
+        raise NetmarkError(f"These {self.noun} have no labels. Give labelled ones.")
+
     @abstractmethod
     def stored(self, inputs: Tensor) -> Tensor:
         """The inverse of `floats`."""
@@ -81,6 +89,35 @@ class Modality(ABC):
     def noise(self, stream: Stream, count: int, key: "Key") -> Tensor:
         """As `made_up`, with as little structure as can be."""
         return self.made_up(stream, count, key)
+
+    def moved(self, inputs: Tensor, moves: Tensor) -> Tensor:
+        """Stored inputs, changed in a way that keeps their class and is the same anywhere. 0 changes nothing."""
+        return inputs
+
+    def blended(self, first: Tensor, second: Tensor, shares: Tensor) -> Tensor:
+        """Stored inputs that take so many 256ths from the first, and are the same on any machine."""
+        weights = shares.view(-1, *[1] * self.rank)
+        return (weights * first + (256 - weights) * second) / 256
+
+    def cropped(self, inputs: Tensor) -> Tensor:
+        """Floats changed at random, so far that a model can tell them from the data, and a filter cannot."""
+        return self.varied(inputs, 3.0)
+
+    def packed(self, inputs: Tensor, room: int) -> Tensor:
+        """The first of these stored inputs that fit in so many bytes of a key: as they are, or as bytes in one row."""
+        return inputs[: max(2, room // inputs[0].nbytes)]
+
+    def unpacked(self, packed: Tensor, shape: Shape, most: int) -> Tensor:
+        """From such bytes. Raises `ValueError` unless they hold up to `most` inputs of this shape."""
+        raise ValueError
+
+    def sketch(self, inputs: Tensor) -> Tensor:
+        """A short row of numbers for each float input, which slight noise hardly changes."""
+        return inputs.flatten(1)
+
+    def received(self, content: bytes, shape: Shape, framing: "Framing") -> Tensor:
+        """A batch of one stored input, from a file that a client sent."""
+        raise NetmarkError(f"Send {self.noun} as JSON, in the field `instances`.")
 
     def augmented(self, inputs: Tensor, shift: int, flip: bool) -> Tensor:
         """Floats under a recipe's `shift` and `flip`."""
@@ -167,10 +204,19 @@ def load_data(source: DataLike, shape: Shape | None = None, framing: "Framing | 
         >>> len(data.train), len(data.test), data.shape
         (4000, 1000, (1, 28, 28))
     """
+    return _of_source(source, shape).load(source, shape, framing)
+
+
+@memory.explained("read the data")
+def load_unlabelled(source: DataLike, shape: Shape | None, framing: "Framing | None") -> Samples:
+    return _of_source(source, shape).load_unlabelled(source, shape, framing)
+
+
+def _of_source(source: DataLike, shape: Shape | None) -> Modality:
     if known := (source.shape if isinstance(source, Data) else shape):
-        return modality_of(known).load(source, shape, framing)
+        return modality_of(known)
     default, *others = modalities()
-    return next((each for each in others if each.recognises(source)), default).load(source, shape, framing)
+    return next((each for each in others if each.recognises(source)), default)
 
 
 @memory.explained("read the data")

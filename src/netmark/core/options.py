@@ -1,11 +1,16 @@
 """Validated, frozen options. Their fields give the `--set` names and the reference that `netmark list` prints."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from netmark.core.errors import NetmarkError, unknown
+
+_UNITS = {"s": 1, "m": 60, "h": 3600}
+_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?)\s*"
+_LONGEST = 14 * 24 * 3600
 
 
 class Options(BaseModel):
@@ -43,6 +48,18 @@ class Method(Options):
     """A link to where it was published."""
     modality: ClassVar[str | None] = None
     """The kind of input that it needs. None suits any."""
+
+
+def duration(typed: str | float, name: str) -> float:
+    """In seconds. A typed time needs its unit, since `embed --budget` counts points of accuracy."""
+    if isinstance(typed, str):
+        text = typed.strip().lower()
+        if len(text) > 100 or not re.fullmatch(f"(?:{_PART})+", text):
+            raise NetmarkError(f"The {name} is a time with its unit, such as 90s, 10m or 1h30m, not '{typed}'.")
+        typed = sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_PART, text))
+    if not 0 < typed <= _LONGEST:
+        raise NetmarkError(f"The {name} must be above 0 and at most 14 days, not {typed:g} seconds.")
+    return float(typed)
 
 
 def field_name(typed: str) -> str:

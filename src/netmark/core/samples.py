@@ -185,6 +185,8 @@ class Data:
     """The classes that a model has and the source does not."""
     has_test: bool = True
     """False where the source has no test set. A model that came trained has then probably seen `test` too."""
+    labelled: bool = True
+    """False where the source has no labels, so that these are a model's own answers."""
 
     @classmethod
     def holding_out(cls, samples: Samples, classes: Sequence[str], name: str = "data") -> "Data":

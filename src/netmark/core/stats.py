@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 DEFAULT_ALPHA = 1e-6
 SMALLEST_LOG10_TAIL = -300
 """Counted tails stop here, before floats run out."""
+_AMPLE = 7  # powers of ten beyond the level
 
 
 def binomial_tail(hits: int, trials: int, chance: float) -> float:
@@ -56,6 +57,11 @@ def signed_sum_tails(weights: NDArray[np.int64], sums: NDArray[np.int64]) -> NDA
 def reaches(log10_p: float, alpha: float) -> bool:
     """Whether p <= alpha, forgiving only the rounding of the logarithms."""
     return log10_p <= math.log10(alpha) + 1e-12
+
+
+def is_settled(log10_p: float, alpha: float) -> bool:
+    """Whether a test that could ask more should stop. At the default level, such a verdict suits a third party."""
+    return reaches(log10_p + _AMPLE, alpha)
 
 
 def trials_needed(chance: float, alpha: float) -> int:

@@ -40,6 +40,14 @@ class Suspect(ABC):
         self.queries += len(inputs)
         return self.answer(inputs)
 
+    def scored(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        """`labels`, and by how many logits each leads the next. That is NaN where the suspect gives no scores."""
+        return self.labels(inputs), torch.full((len(inputs),), torch.nan)
+
+    def kinds(self, inputs: Tensor) -> Tensor:
+        """A number for each answer, which says only which answers are the same. It needs no class of the key's."""
+        return self.labels(inputs) - DECLINED
+
     @abstractmethod
     def answer(self, inputs: Tensor) -> Tensor:
         """`inputs` are as their modality stores them, or floats where `takes_floats`."""

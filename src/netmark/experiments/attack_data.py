@@ -4,16 +4,17 @@ import copy
 import math
 import os
 from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from filelock import FileLock
 from torch import Tensor, nn
 
 from netmark.attacks import Attack, AttackOutput, Thief
-from netmark.attacks.common.transfer import alone
+from netmark.attacks.common.own_models import alone
 from netmark.core import registry
 from netmark.core.errors import KeyRejected, NetmarkError
 from netmark.core.key import Key
@@ -26,7 +27,7 @@ from netmark.models.formats import weights
 from netmark.models.formats.assembly import origin_of
 from netmark.models.guards import Filter
 from netmark.schemes.common.keys import scheme_of
-from netmark.schemes.common.served import Served, weights_of
+from netmark.schemes.common.service import Service, weights_of
 from netmark.training import seeded
 from netmark.verification.judge import verdict_on
 from netmark.verification.suspects import as_suspect
@@ -125,6 +126,15 @@ def shown_name(model: formats.ModelLike) -> str:
     return spec.arch if (spec := spec_of(model)) and spec.arch else type(model).__name__
 
 
+class Unaided(NamedTuple):
+    """The best model that the thief can make without stealing."""
+
+    model: nn.Module
+    right: Tensor
+    """Which of the held-out samples it gets right."""
+    start: str
+
+
 class AttackData:
     """The data of an attack: the thief's share, her auxiliary samples, and the samples that she does not hold."""
 
@@ -140,7 +150,7 @@ class AttackData:
         self.description = (
             f"The thief holds {len(self.own):,} labelled {kind}, and {len(self.aux):,} {modality.noun} from {source}."
         )
-        self._alone: tuple[Tensor, str] | None = None
+        self._alone: Unaided | None = None
 
     def reseeded(self, seed: int) -> "AttackData":
         """The same samples, and her own model if she has trained it, in the hands of another thief."""
@@ -151,11 +161,18 @@ class AttackData:
     def thief(self, model: nn.Module) -> Thief:
         return Thief(model, self.own, self.aux, self.data.classes, self.data.mirrors, self.seed)
 
-    def alone(self, like: nn.Module, backbone: Backbone | None = None) -> tuple[Tensor, str]:
-        """Where the thief's own model is right, and how it started. The first call trains it, for all attacks."""
+    def alone(self, like: nn.Module, backbone: Backbone | None = None, kept: Path | None = None) -> Unaided:
+        """The thief's own model. The first call trains it for all attacks, unless it is `kept` in that file already."""
         if self._alone is None:
             thief, backbone = self.thief(like), backbone or backbone_of(like)
-            self._alone = self.right(thief.once("alone", lambda: alone(thief, backbone.tensors))), backbone.start
+            train = partial(thief.once, "alone", lambda: alone(thief, backbone.tensors))
+            if kept:
+                kept.parent.mkdir(exist_ok=True)
+                with FileLock(kept.with_suffix(".lock")):
+                    if not kept.exists():
+                        formats.save(train(), kept)
+            model = formats.as_model(kept) if kept else train()
+            self._alone = Unaided(model, self.right(model), backbone.start)
         return self._alone
 
     def right(self, model: nn.Module) -> Tensor:
@@ -169,6 +186,7 @@ class Target:
         self.model, self.attack_data = model, attack_data
         self.thief = attack_data.thief(copy.deepcopy(weights_of(model)).eval())
         self.thief.allowance = lambda: self.gap.allowance
+        self.thief.unaided = lambda: attack_data.alone(weights_of(model)).model
 
     @cached_property
     def right(self) -> Tensor:
@@ -181,7 +199,7 @@ class Target:
     @cached_property
     def gap(self) -> Gap:
         """Both models answer the same samples, so only those on which they differ add to the error."""
-        hers, start = self.attack_data.alone(weights_of(self.model))
+        _, hers, start = self.attack_data.alone(weights_of(self.model))
         error = 100 * 1.96 * math.sqrt(int((hers != self.right).sum()) + 1) / len(hers)
         return Gap(stolen=self.accuracy, alone=int(hers.sum()) / len(hers), error=error, start=start)
 
@@ -195,6 +213,9 @@ class Target:
                 output = next(stages, None)
             if output is None:
                 return
+            if output.accuracy is not None:
+                yield output, output.accuracy, 0.0
+                continue
             after = accuracy(output.model, self.attack_data.held_out)
             yield output, after, 100 * (self.accuracy - after)
 
@@ -234,7 +255,7 @@ def _outcome(model: nn.Module, claim: Key) -> str:
 def marked_target(model: nn.Module, attack_data: AttackData, key: Key) -> Target:
     """A marked model as a thief meets it: behind its wrapper, if the scheme has one."""
     target, served = Target(model, attack_data), scheme_of(key).served(model, key)
-    return ServedTarget(target, served) if isinstance(served, Served) else target
+    return ServedTarget(target, served) if isinstance(served, Service) else target
 
 
 class ServedTarget(Target):
@@ -244,9 +265,9 @@ class ServedTarget(Target):
     service, and so gets no mark.
     """
 
-    def __init__(self, leaked: Target, served: Served) -> None:
+    def __init__(self, leaked: Target, served: Service) -> None:
         self.model, self.attack_data, self.leaked = served, leaked.attack_data, leaked.thief
-        self.api = _Api(leaked.thief.model, served.key)
+        self.api = _Api(type(served)(leaked.thief.model, served.key))
         self.leaked.allowance = lambda: self.gap.allowance
         self.thief = self.client = _Client(**vars(leaked.thief)).holding(self.api)
 
@@ -271,10 +292,22 @@ class _NeedsWeights(Exception):
     pass
 
 
-class _Api(Served):
-    def __init__(self, model: nn.Module, key: Key) -> None:
-        super().__init__(model, key)
-        self.guarded = True
+class _Api(Service):
+    """A service whose record the harness can exchange."""
+
+    def __init__(self, service: Service) -> None:
+        super().__init__(service, service.key)
+        self.guarded, self._service = True, lambda: service  # so that it is no submodule
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._recording()(inputs)
+
+    def evidence(self) -> Key:
+        return self._recording().evidence()
+
+    def _recording(self) -> Service:
+        (service := self._service()).record = self.record
+        return service
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
         """A client copies the architecture, for a model of her own. The wrapper is not part of it."""

@@ -95,6 +95,8 @@ def scored(
         for output, accuracy, _ in _stages(marked, method):
             evidence = key if output.accused else marked.evidence(key)  # an accused model is still the owner's own
             score, details = marked.gap.score(accuracy, judge(output.model, evidence, alpha)), marked.findings(output)
+            if output.accuracy is not None:
+                score = score.model_copy(update={"cost": 0.0, "kept": None})
             yield Point(
                 at=output.at,
                 marked=score,

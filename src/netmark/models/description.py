@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, StringConstraints, field_validator, model_validator
 
 from netmark.core import labelmap
+from netmark.core.catalogue import PRETRAINED
 from netmark.core.errors import NetmarkError, first_line
 from netmark.core.files import PathLike
 from netmark.core.options import Options, field_name
@@ -161,6 +162,10 @@ def read(arch: DescriptionLike | None) -> Description:
     except (ValueError, OSError, RecursionError) as error:
         cause = first_line(error).rstrip(".")
         raise NetmarkError(f"Cannot use {file}, which should be TOML in UTF-8. {cause}.") from None
+
+
+def is_pretrained(arch: object) -> bool:
+    return isinstance(arch, str | os.PathLike | Mapping) and read(arch).arch.startswith(PRETRAINED)
 
 
 def _stated(fields: Mapping[str, Any], folder: Path) -> Description:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from netmark.core.errors import NetmarkError
 from netmark.core.modality import modality_of
-from netmark.models.base import Spec, spec_of
+from netmark.models.base import Spec, spec_of, tapped, weighted_layers
 
 
 class Guard(nn.Module):
@@ -78,3 +78,43 @@ class Vote(Guard):
         logits = torch.stack([voter(inputs) for voter in (self.model, *self.others)])
         votes = F.one_hot(logits.argmax(2), logits.shape[2]).sum(0)
         return (votes + logits[1:].softmax(2).mean(0) / 2 + 1e-9).log()
+
+
+class Diversion(Filter):
+    """Passes a query to an honest model if its features lie far along one direction, or far from the centre."""
+
+    kind = "diversion"
+    direction: Tensor
+    centre: Tensor
+    thresholds: Tensor
+
+    def __init__(self, model: nn.Module, width: int) -> None:
+        super().__init__(model, width=width)
+        self.honest = copy.deepcopy(bare(model))
+        for name, size in ("direction", width), ("centre", width), ("thresholds", 2):
+            self.register_buffer(name, torch.zeros(size))
+
+    def _seeing(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        with tapped(weighted_layers(bare(self.model)), inputs=True) as seen:
+            logits = self.model(inputs)
+        layer, features = [*seen.items()][-1]
+        features = features.movedim(1, -1) if isinstance(layer, nn.Conv2d) else features
+        return logits, features.reshape(len(inputs), -1, len(self.centre)).float().mean(1)
+
+    def features(self, inputs: Tensor) -> Tensor:
+        return self._seeing(inputs)[1]
+
+    def oddness(self, features: Tensor) -> Tensor:
+        return torch.stack([features @ self.direction, (features - self.centre).norm(dim=1)], 1)
+
+    def flags(self, inputs: Tensor) -> Tensor:
+        return (self.oddness(self.features(inputs)) > self.thresholds).any(1)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        logits, features = self._seeing(inputs)
+        flagged = (self.oddness(features) > self.thresholds).any(1)
+        return logits.index_put((flagged,), self.honest(inputs[flagged]).to(logits)) if flagged.any() else logits
+
+
+GUARDS: dict[str, type[nn.Module]] = {guard.kind: guard for guard in (Vote, Diversion)}
+"""Those that suit any modality."""

@@ -1,15 +1,17 @@
 """Loading a model together with data, and refusing a pair that does not belong together."""
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from netmark.core import progress, stats
-from netmark.core.errors import NetmarkError, listed
+from netmark.core.errors import NetmarkError, Unlabelled, listed
 from netmark.core.labelmap import natural, plain, positions
-from netmark.core.modality import DataLike, load_data, modality_of
+from netmark.core.modality import DataLike, load_data, load_unlabelled, modality_of
 from netmark.core.samples import NEW_CLASS, Data, Samples, numbered
 from netmark.models.base import count_classes, predict, spec_of
 from netmark.models.formats import ArchLike, ModelLike, as_model
@@ -17,20 +19,53 @@ from netmark.models.formats import ArchLike, ModelLike, as_model
 Order = tuple[int, ...]
 """For each of the data's classes, the model's output."""
 
+_FEWEST_UNLABELLED, _MOST_UNLABELLED = 50, 20_000
+_COVERED = 0.3  # of the classes that as many samples would reach, if all were equally common
 
-def load_pair(model: ModelLike, data: DataLike, arch: ArchLike | None = None) -> tuple[nn.Module, Data]:
-    """The model, and the data with its labels numbered as the model's outputs are."""
+
+def load_pair(
+    model: ModelLike, data: DataLike, arch: ArchLike | None = None, *, needs_labels: bool = True
+) -> tuple[nn.Module, Data]:
+    """The model, and the data with its labels numbered as the model's outputs are, or else given by the model."""
     module = as_model(model, arch)
     spec = spec_of(module)
-    loaded = load_data(data, spec.shape, spec.framing) if spec else load_data(data)
-    count = count_classes(module, loaded.train[:2].inputs)
-    classes = spec.classes if spec and len(spec.classes) == count else numbered(count)
+    shape, framing = (spec.shape, spec.framing) if spec else (None, None)
+    try:
+        loaded = load_data(data, shape, framing)
+    except Unlabelled:
+        if needs_labels:
+            raise
+        return module, _labelled_by(module, load_unlabelled(data, shape, framing))
+    classes = _classes(module, loaded.train)
+    count = len(classes)
     if spec and classes == loaded.classes != numbered(count):
         return module, loaded
     order = _order(module, loaded, classes)
     if classes == numbered(count) and len(order) == count:  # the data's names are the only ones
         classes = tuple(name for _, name in sorted(zip(order, loaded.classes, strict=True)))
     return module, loaded.renumbered(order, classes)
+
+
+def _classes(model: nn.Module, samples: Samples) -> tuple[str, ...]:
+    spec, count = spec_of(model), count_classes(model, samples[:2].inputs)
+    return spec.classes if spec and len(spec.classes) == count else numbered(count)
+
+
+def _labelled_by(model: nn.Module, samples: Samples) -> Data:
+    """Refuses samples that leave most of the model's classes out, since a mark could harm those unseen."""
+    classes, noun = _classes(model, samples), modality_of(samples.shape).noun
+    if len(samples) < _FEWEST_UNLABELLED:
+        raise NetmarkError(f"{len(samples)} {noun} without labels are too few. Give at least {_FEWEST_UNLABELLED}.")
+    progress.note(f"The {noun} have no labels, so the model's own answers stand in for them")
+    samples = samples.sample(_MOST_UNLABELLED)
+    answers = predict(model, samples)
+    seen, evenly = len(answers.unique()), len(classes) * -math.expm1(-len(samples) / len(classes))
+    if seen < 2 or seen < _COVERED * evenly:
+        raise NetmarkError(
+            f"The model answers these {len(samples):,} {noun} with only {seen:,} of its {len(classes):,} classes. "
+            f"Give {noun} like those that it is used on, or check its preprocessing."
+        )
+    return replace(Data.holding_out(samples.relabelled(answers), classes), labelled=False)
 
 
 def does_the_task(model: nn.Module, data: Data) -> bool:
@@ -41,6 +76,8 @@ def does_the_task(model: nn.Module, data: Data) -> bool:
 
 def require_trained(model: nn.Module, data: Data) -> None:
     """Refuse a pair on which further training would harm the model in a way that its test accuracy cannot show."""
+    if not data.labelled:
+        return
     if set(data.lacking) - {NEW_CLASS}:
         raise NetmarkError(
             f"{data.name} lacks {len(data.lacking):,} of the model's {len(data.classes):,} classes "

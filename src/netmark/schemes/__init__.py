@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from netmark.modalities.image.schemes.noise import Noise as Noise
     from netmark.modalities.image.schemes.null_embedding import NullEmbedding as NullEmbedding
     from netmark.modalities.image.schemes.passport import Passport as Passport
-    from netmark.modalities.image.schemes.spread import Spread as Spread
     from netmark.modalities.image.schemes.unrelated import Unrelated as Unrelated
     from netmark.schemes.abstract import Abstract as Abstract
     from netmark.schemes.dawn import Dawn as Dawn
@@ -36,6 +35,8 @@ if TYPE_CHECKING:
     from netmark.schemes.exp_weighting import ExpWeighting as ExpWeighting
     from netmark.schemes.ingrain import Ingrain as Ingrain
     from netmark.schemes.riga import Riga as Riga
+    from netmark.schemes.spread import Spread as Spread
+    from netmark.schemes.ties import Ties as Ties
     from netmark.schemes.uchida import Uchida as Uchida
 else:
 

@@ -13,7 +13,7 @@ from netmark.core.errors import unknown
 from netmark.core.modality import modality_of
 from netmark.core.samples import Data, Samples, floats
 from netmark.models.base import accuracy, batches, predict, spec_of
-from netmark.models.description import DescriptionLike, read
+from netmark.models.description import is_pretrained
 from netmark.models.freezing import frozen, unfrozen
 from netmark.training.loop import fit, seeded
 from netmark.training.objective import Objective
@@ -60,10 +60,10 @@ def varied_copies(samples: Samples) -> Samples:
     return Samples(torch.cat(copies), samples.labels)
 
 
-def recipe_for(model: nn.Module, data: Data, preset: str = "fast", start: DescriptionLike | None = None) -> Recipe:
+def recipe_for(model: nn.Module, data: Data, preset: str = "fast", start: object = None) -> Recipe:
     """The recipe that trains this architecture on this data: from scratch, unless it had a pretrained `start`."""
-    spec, named = spec_of(model), read(start).arch
-    known = presets(named if named.startswith(PRETRAINED) else spec.arch if spec else "")
+    spec = spec_of(model)
+    known = presets(PRETRAINED if is_pretrained(start) else spec.arch if spec else "")
     if preset.lower() not in known:
         raise unknown("recipe for this architecture", preset, known)
     recipe = Recipe.parse(known[preset.lower()])

@@ -10,10 +10,10 @@ from netmark.core import memory, price, roster, stats
 from netmark.core.errors import Inconclusive, NetmarkError, NotApplicable
 from netmark.core.key import Key
 from netmark.core.records import Details, Verdict
-from netmark.schemes.common.base import Challenge, Scheme
+from netmark.schemes.common.base import Challenge, Finding, Scheme
 from netmark.schemes.common.keys import ordinary, scheme_of
 from netmark.verification.suspects import opened
-from netmark.verification.suspects.alignment import AlignedSuspect
+from netmark.verification.suspects.alignment import AlignedSuspect, OtherTask
 
 
 def level_of(scheme: Scheme, alpha: float | None, pairs: int = 1) -> float:
@@ -41,12 +41,12 @@ def judge(
                 f"This {key.scheme} key cannot reach the level {level:g}: the best it supports is "
                 f"{stats.written(best)}. Ask for that level or a larger one."
             )
-        alignment = suspect.align(ordinary(key), bool(challenge and challenge.unaltered))
-        finding = scheme.examine(suspect, key, level / pairs, challenge)
+        alignment, finding = _examined(scheme, suspect, key, level / pairs, challenge)
     except Inconclusive as reason:
         return verdict(outcome="inconclusive", log10_p=0.0, queries=suspect.queries - before, message=str(reason))
 
-    log10_p, assumed = min(0.0, finding.log10_p + paid), finding.details.get("assumes")
+    finding = finding.paying(pairs)
+    log10_p, assumed = finding.log10_p, finding.details.get("assumes")
     p, detected = stats.written(log10_p), stats.reaches(log10_p, level)
     price = forgery(scheme, key, log10_p, assumed)
     details = finding.details | {"alignment": alignment, "forgery": price}
@@ -72,12 +72,20 @@ def judge(
     if pairs > 1:
         details["pairs"] = pairs
         message += f" The figures allow for all {pairs} pairs of a suspect and a key."
-        if isinstance(traced := details.get("recipients_log10_p"), dict):
-            details["recipients_log10_p"] = {name: own + paid for name, own in traced.items() if isinstance(own, float)}
     if detected and key.cost is None and not finding.recipients and _takes_recipients(scheme):
         message += " A key of format 1 knows of later recipients only from the .recipients file beside it."
+    if said := details.get("limited"):
+        message += f" {said}"
+    clients = details.get("clients_log10_p") or {}
+    assert isinstance(clients, dict)
+    if clients:
+        message += (
+            f" It learnt from the answers that were given to {', '.join(clients)}. The chance that an innocent client "
+            f"is named is at most {level:g}, over all {details['clients']:,}, if the record is whole."
+        )
+        details["places"] = details["clients"]
     if key.recipients:
-        whose = _whose_copy(finding.recipients, key, level, unlisted)
+        whose = _whose_copy([name for name in finding.recipients if name not in clients], key, level, unlisted)
         details |= {"whose_copy": whose, "places": len(key.recipients)}
         message = f"{message} {whose}"
     return verdict(
@@ -89,6 +97,22 @@ def judge(
         recall=finding.recall,
         details=details,
     )
+
+
+def _examined(
+    scheme: Scheme, suspect: AlignedSuspect, key: Key, alpha: float, challenge: Challenge | None
+) -> tuple[str, Finding]:
+    """How the suspect was asked, in words, and what was found."""
+    try:
+        alignment = suspect.align(ordinary(key), bool(challenge and challenge.unaltered))
+    except OtherTask:
+        finding = None if challenge else scheme.examine_stranger(suspect, key, alpha)
+        # One that has the key's own class names, and gets them wrong, is fed wrongly. Its silence means nothing.
+        named = suspect.labelling.names_all and len(suspect.labelling.names or ()) == len(key.classes)
+        if finding is None or (named and not stats.reaches(finding.log10_p, alpha)):
+            raise
+        return f"Sent as {suspect.form}, the suspect did not answer with the key's classes.", finding
+    return alignment, scheme.examine(suspect, key, alpha, challenge)
 
 
 def verdict_on(model: nn.Module, key: Key, alpha: float | None = None) -> Verdict:
@@ -133,7 +157,7 @@ def forgery(scheme: Scheme, key: Key, log10_p: float, assumed: object = None) ->
         return {"fit_for_third_party": False}
     bits = stats.bits(log10_p)
     if type(scheme).examine is not Scheme.examine:
-        bits = max(0.0, bits - _FREE_BITS)
+        bits = max(0.0, bits - _FREE_BITS - scheme.free_bits)
         if key.cost is None and key.recipients:  # she finds a secret for half of the evidence, then a name for the rest
             bits /= 2
     years = price.log10_years(bits, key.cost)

@@ -206,7 +206,7 @@ def test_a_searched_secret_buys_ten_bits_against_any_honest_model(target, origin
 
 @pytest.mark.xdist_group("dawn")
 def test_accusing_a_served_model_is_not_counted_as_removing_its_mark(marked, target, monkeypatch):
-    monkeypatch.setattr("netmark.attacks.common.transfer.recipe_for", lambda *_: Recipe().lasting(8))
+    monkeypatch.setattr("netmark.attacks.common.own_models.recipe_for", lambda *_: Recipe().lasting(8))
     assert not scored(Line("", "false-claim", {"rounds": 1}), marked("dawn")[1], target("dawn"), None).wins
 
 

@@ -61,6 +61,10 @@ Kind = Literal["input", "model", "extraction", "claim"]
 """What an attack works on: the queries, the weights, a new model, or the question of who owns it."""
 
 
+def _none() -> nn.Module:
+    raise NotApplicable("This thief has no model of her own.")
+
+
 @dataclass
 class Thief:
     """Holds the model, some labelled samples and some unlabelled ones. She has no key and no training data."""
@@ -74,6 +78,8 @@ class Thief:
     seed: int
     allowance: Callable[[], float] = lambda: AFFORDABLE_POINTS
     """The points of accuracy that she can lose before the theft is worthless."""
+    unaided: Callable[[], nn.Module] = _none
+    """The best model that she can make without stealing. It is shared, so copy it before changing it."""
     _memory: dict[Hashable, Any] = field(default_factory=dict)
 
     @property
@@ -129,6 +135,8 @@ class AttackOutput:
     """True where she has not touched the model, and `claim` falsely accuses it."""
     level: float | None = None
     """Its level of the attack's `strength`, where `at` counts something else."""
+    accuracy: float | None = None
+    """On a task of her own, where the model no longer does the owner's."""
 
 
 class Attack(Method):

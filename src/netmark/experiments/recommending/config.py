@@ -17,10 +17,6 @@ FEARS = {"leak": ("model", "input"), "extraction": ("extraction",), "both": ("mo
 RANKS = "bad-case", "points"
 _CATEGORIES = {"fidelity": None, "pruning": "model", "fine-tuning": "model", "extraction": "extraction"}
 
-_UNITS = {"s": 1, "m": 60, "h": 3600}
-_PART = r"(\d+(?:\.\d*)?|\.\d+)\s*(s(?:ec(?:ond)?s?)?|m(?:in(?:ute)?s?)?|h(?:(?:ou)?rs?)?)\s*"
-_LONGEST = 14 * 24 * 3600
-
 
 @dataclass(frozen=True)
 class RaceConfig:
@@ -45,18 +41,6 @@ class RaceConfig:
         if weights and rank != "points":
             raise NetmarkError("Weights belong to the thesis's points. Add --rank points, or leave them out.")
         return cls(fear, spend, roster.checked(recipients), rank, _weights(weights, fear) if rank == "points" else {})
-
-
-def seconds(budget: str | float) -> float:
-    """A typed time needs its unit, since `embed --budget` counts points of accuracy."""
-    if isinstance(budget, str):
-        text = budget.strip().lower()
-        if len(text) > 100 or not re.fullmatch(f"(?:{_PART})+", text):
-            raise NetmarkError(f"The budget is a time with its unit, such as 90s, 10m or 1h30m, not '{budget}'.")
-        budget = sum(float(number) * _UNITS[unit[0]] for number, unit in re.findall(_PART, text))
-    if not 0 < budget <= _LONGEST:
-        raise NetmarkError(f"The budget must be above 0 and at most 14 days, not {budget:g} seconds.")
-    return float(budget)
 
 
 def _weights(given: Mapping[str, float | str], fear: str) -> dict[str, float]:

@@ -18,13 +18,14 @@ from netmark.core.key import Key
 from netmark.core.modality import load_data
 from netmark.core.price import cheap_keys
 from netmark.core.samples import Data
-from netmark.experiments.attack_data import SCRATCH, AttackData, Target, marked_target
-from netmark.experiments.steps import KEY, MODEL, Fatal, StepFolder, StepResult
+from netmark.experiments.attack_data import SCRATCH, AttackData, Backbone, Target, marked_target
+from netmark.experiments.steps import KEY, MODEL, Fatal, StepFolder, StepResult, digest
 from netmark.experiments.studies.planning import DataSource, StudyStep
 from netmark.experiments.trial import baseline, data_digest, embedded, scored, tensor_digest
 from netmark.models import formats
 from netmark.models.base import accuracy, best_device
 from netmark.models.building import create
+from netmark.models.description import is_pretrained
 from netmark.training import Recipe, fit, seeded
 
 T = TypeVar("T")
@@ -77,9 +78,8 @@ class Execution:
         return StepResult(marked=marked, control=control, thief=target.attack_data.description), {}
 
     def _attack(self, step: StudyStep, data: Data) -> Made:
-        plain = _untrained(step, data)  # a scheme may have changed the marked network
         (target, key), control = self._marked(step, data), None
-        (attack_data := target.attack_data).alone(plain, SCRATCH)
+        attack_data = target.attack_data
         if name := step.unmarked:
             control = self._cached("control", (name, attack_data), lambda: Control(self._model(name), attack_data))
         line = Line("", step.attack, step.attack_options)
@@ -88,13 +88,27 @@ class Execution:
     def _marked(self, step: StudyStep, data: Data) -> tuple[Target, Key]:
         """The thief's own model serves all the marks on one architecture and seed."""
         samples = self._cached("samples", (step.data, step.aux, step.share), lambda: _attack_data(step, data))
-        attack_data = self._cached("thief", (samples, step.arch, step.seed), lambda: samples.reseeded(step.seed))
+        attack_data = self._cached("thief", (samples, step.arch, step.victim), lambda: samples.reseeded(step.victim))
+        if step.kind == "attack":
+            self._cached("unaided", attack_data, lambda: self._train_unaided(step, data, attack_data))
 
         def load() -> tuple[Target, Key]:
             key = Key.load(self.folder.step(step.model) / KEY)
-            return marked_target(self._model(step.model), attack_data, key), key
+            target = marked_target(self._model(step.model), attack_data, key)
+            target.thief.seed = step.seed
+            return target, key
 
         return self._cached("marked", (step.model, attack_data), load)
+
+    def _train_unaided(self, step: StudyStep, data: Data, attack_data: AttackData) -> None:
+        """One from a pretrained backbone takes long, so the workers share it."""
+        with seeded(step.victim):
+            plain = _untrained(step, data)  # a scheme may have changed the marked network
+        if not is_pretrained(step.arch):
+            attack_data.alone(plain, SCRATCH)
+            return
+        kept = self.folder.private / "thieves" / digest(step.data.digest, step.arch, step.share, step.victim)
+        attack_data.alone(plain, Backbone(plain.state_dict(), f"from {step.arch}"), kept)
 
     def _model(self, step: str | None) -> nn.Module:
         assert step
@@ -149,8 +163,8 @@ def _recipe(step: StudyStep, data: Data) -> Recipe:
     return recipe.but(flip=recipe.flip and data.mirrors)
 
 
-def _check(source: DataSource, digest: str) -> None:
-    if digest != source.digest:
+def _check(source: DataSource, found: str) -> None:
+    if found != source.digest:
         raise NetmarkError(f"{source.name} changed during the study, or differs on this node. Run the study again.")
 
 

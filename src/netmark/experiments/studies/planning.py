@@ -54,6 +54,8 @@ class StudyStep(Step):
     data: DataSource
     arch: str
     seed: int
+    victim: int
+    """The seed of the unmarked model, and of the thief's own."""
     recipe: Details
     scheme: str = ""
     options: Details = {}  # noqa: RUF012
@@ -271,7 +273,9 @@ class Plan:
             shared = grid.seeds[0] if grid.shared_victim else seed
             identity = digest(1, "train", data.digest, arch, recipe, shared)
             title = f"{arch} on {data.name}, seed {seed}"
-            trained = StudyStep(id=identity, kind="train", title=title, data=data, arch=arch, seed=seed, recipe=recipe)
+            trained = StudyStep(
+                id=identity, kind="train", title=title, data=data, arch=arch, seed=seed, victim=shared, recipe=recipe
+            )
             self.steps.setdefault(trained.id, trained)  # a shared one is there already, with its own seed
             for mark in marks:
                 size, embedding = getattr(mark.method, "size", None), mark.embedding
@@ -282,7 +286,7 @@ class Plan:
         self, named: Entries, setup: Setup, mark: Marking, trained: StudyStep, aux: DataSource | None
     ) -> None:
         share, sized = named.grid.share, "" if setup.size is None else f", {setup.size} triggers"
-        own_seed = {trained.seed} - {self.steps[trained.id].seed}
+        own_seed = {trained.seed} - {trained.victim}
         embedded = self._add(
             trained,
             kind="embed",
@@ -300,9 +304,12 @@ class Plan:
             raise self._twins(f"scheme '{mark.label}'")
         rule = (self.format, named.grid.escalate) if self.format > 1 else ()
         for line in named.attacks:
-            options = line.options | {"share": share}
+            options, content = line.options | {"share": share}, {}
+            if isinstance(task := options.get("task"), str):
+                with at(self.config.place(named.number, "attacks")):
+                    options["task"], content["task"] = self.sources.get(task).where, self.sources.get(task).digest
             if (known := repr((line.attack, options, scheme := mark.method.known_as()))) not in self._hashes:
-                self._hashes[known] = attack_digest(line._replace(options=options), scheme)
+                self._hashes[known] = attack_digest(line._replace(options=options | content), scheme)
             attacked = self._add(
                 verified,
                 kind="attack",

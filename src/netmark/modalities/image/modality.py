@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from importlib import import_module
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netmark.core.key import Key
@@ -17,6 +18,7 @@ from netmark.training import seeded
 _FLIPS = (), (2,), (3,), (2, 3)
 _MOST_VALUES = 200_000_000
 _WIDEST_BORDER = 4096
+_SKETCH = 8
 
 
 class Image(Modality):
@@ -37,6 +39,11 @@ class Image(Modality):
         from netmark.modalities.image.data.load import load_pixels
 
         return load_pixels(source, shape)
+
+    def load_unlabelled(self, source: DataLike, shape: Shape | None, framing: Framing | None) -> Samples:
+        from netmark.modalities.image.data.load import load_unlabelled
+
+        return load_unlabelled(source, shape, framing)
 
     def stored(self, inputs: Tensor) -> Tensor:
         return pictures.quantised(inputs)
@@ -66,6 +73,32 @@ class Image(Modality):
                 drawn = pictures.abstract(Stream(b"stand-in") / number, len(index), own.shape)
                 parts += [drawn, self.stored(turned), self.stored(blends)]
         return torch.cat(parts)
+
+    def moved(self, inputs: Tensor, moves: Tensor) -> Tensor:
+        return pictures.moved(inputs, moves)
+
+    def blended(self, first: Tensor, second: Tensor, shares: Tensor) -> Tensor:
+        weights = shares.int().view(-1, 1, 1, 1)
+        return ((weights * first + (256 - weights) * second + 128) >> 8).byte()
+
+    def cropped(self, inputs: Tensor) -> Tensor:
+        return pictures.cropped(inputs)
+
+    def packed(self, inputs: Tensor, room: int) -> Tensor:
+        if inputs.nbytes <= 2 * room or inputs.shape[1] not in (1, 3):
+            return super().packed(inputs, room)
+        return pictures.as_jpegs(inputs, room)
+
+    def unpacked(self, packed: Tensor, shape: Shape, most: int) -> Tensor:
+        return pictures.from_jpegs(packed, shape, most)
+
+    def sketch(self, inputs: Tensor) -> Tensor:
+        return F.adaptive_avg_pool2d(inputs, _SKETCH).flatten(1)
+
+    def received(self, content: bytes, shape: Shape, framing: Framing) -> Tensor:
+        from netmark.modalities.image.data.pictures import decode_one
+
+        return decode_one(content, shape, framing)
 
     def augmented(self, inputs: Tensor, shift: int, flip: bool) -> Tensor:
         return pictures.augmented(inputs, shift, flip)

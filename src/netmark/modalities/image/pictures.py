@@ -4,6 +4,7 @@ Those made from a key use integer arithmetic, so that a verifier gets the same o
 """
 
 import io
+import math
 
 import numpy as np
 import torch
@@ -11,8 +12,11 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
+from netmark.core import memory
 from netmark.core.samples import Samples, Shape
 from netmark.core.streams import Stream
+
+_MOST = 2**30  # bytes that the images in a key may unpack to
 
 # A 3x5 font. Each octal digit is one row, top first.
 _ROWS = (
@@ -98,6 +102,59 @@ def augmented(pixels: Tensor, shift: int, flip: bool) -> Tensor:
     if flip:
         pixels = torch.where(torch.rand(count, 1, 1, 1, device=device) < 0.5, pixels.flip(3), pixels)
     return pixels
+
+
+def moved(pixels: Tensor, moves: Tensor) -> Tensor:
+    """Each image shifted by up to a twelfth of its side, with its edge repeated. A move is two digits in base 9."""
+    step = max(1, min(pixels.shape[2:]) // 48)
+    reach = min(4, max(1, min(pixels.shape[2:]) // 12))
+    height, width = pixels.shape[2:]
+    down, across = (((digit + 4) % 9 - 4).clamp(-reach, reach) * step for digit in (moves // 9, moves % 9))
+    rows, columns = (torch.arange(-reach * step, side + reach * step).clamp(0, side - 1) for side in (height, width))
+    windows = pixels.index_select(2, rows).index_select(3, columns).unfold(2, height, 1).unfold(3, width, 1)
+    return windows[torch.arange(len(pixels)), :, down + reach * step, across + reach * step]
+
+
+def cropped(pixels: Tensor) -> Tensor:
+    """A turned and relit part of each float image, enlarged to fill it."""
+    count, channels = pixels.shape[:2]
+    drawn = torch.rand(count, 5 + channels, device=pixels.device) - 0.5
+    zoom, turn, across, down, contrast, tint = drawn.split([1, 1, 1, 1, 1, channels], 1)
+    zoom, turn = 0.58 + 0.36 * zoom, 0.7 * turn
+    cos, sin, slack = zoom * turn.cos(), zoom * turn.sin(), 2 * (1 - zoom)
+    frame = torch.cat([cos, -sin, slack * across, sin, cos, slack * down], 1).view(-1, 2, 3)
+    grid = F.affine_grid(frame, [*pixels.shape], align_corners=False)
+    part = F.grid_sample(pixels, grid, padding_mode="reflection", align_corners=False)
+    return ((part - 0.5) * (1 + contrast[..., None, None]) + 0.5 + 0.25 * tint[..., None, None]).clamp(0, 1)
+
+
+def as_jpegs(pixels: Tensor, room: int) -> Tensor:
+    """As many of the images as fit, each after four bytes of its length."""
+    from PIL import Image
+
+    packed = bytearray()
+    for image in pixels:
+        Image.fromarray(image.movedim(0, 2).squeeze(2).numpy()).save(file := io.BytesIO(), "JPEG", quality=85)
+        if packed and len(packed) + 4 + file.tell() > room:
+            break
+        packed += file.tell().to_bytes(4) + file.getvalue()
+    return torch.frombuffer(packed, dtype=torch.uint8)
+
+
+def from_jpegs(packed: Tensor, shape: Shape, most: int) -> Tensor:
+    from PIL import Image
+
+    stream, images = io.BytesIO(packed.numpy().tobytes()), list[NDArray[np.uint8]]()
+    while length := int.from_bytes(stream.read(4)):
+        try:
+            with Image.open(io.BytesIO(stream.read(length)), formats=["JPEG"]) as image:
+                if (len(image.getbands()), image.height, image.width) != shape or len(images) == most:
+                    raise ValueError
+                memory.check((len(images) + 1) * math.prod(shape), "The key's images", "Use a larger machine.", _MOST)
+                images.append(np.atleast_3d(np.asarray(image)).transpose(2, 0, 1))
+        except (OSError, Image.DecompressionBombError):
+            raise ValueError from None
+    return torch.from_numpy(np.stack(images)).contiguous()
 
 
 def varied(pixels: Tensor, strength: Tensor | float = 1.0) -> Tensor:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from netmark.core import memory
-from netmark.core.errors import NetmarkError, first_line
+from netmark.core.errors import NetmarkError, Unlabelled, first_line
 from netmark.core.labelmap import MAX_CLASSES, natural, require_one_spelling, spelled
 from netmark.core.samples import Samples
 
@@ -26,6 +26,8 @@ _REMEDY = "Give a header, numbers in every cell, and one column headed label, cl
 def is_table(source: object) -> bool:
     if isinstance(source, tuple):
         return len(source) == 2 and getattr(source[0], "ndim", None) == 2
+    if isinstance(source, np.ndarray | Tensor):
+        return source.ndim == 2
     file = Path(source).expanduser() if isinstance(source, str | os.PathLike) else Path()
     if file.suffix.lower() not in (".csv", ".tsv") or not os.path.isfile(file):  # noqa: PTH113  # it never raises
         return False
@@ -62,11 +64,13 @@ def read(source: object) -> tuple[Tensor, list[str] | None]:
 
 
 def labelled(rows: Tensor, labels: list[str] | None) -> tuple[Samples, list[str]]:
-    classes = sorted(set(labels or ()), key=natural)
+    if labels is None:
+        raise Unlabelled(f"The table has no labels. {_REMEDY}")
+    classes = sorted(set(labels), key=natural)
     if not 2 <= len(classes) <= min(MAX_CLASSES, len(rows) // 2):
         raise NetmarkError(f"The table has {len(classes):,} classes in {len(rows):,} rows. {_REMEDY}")
     index = {name: number for number, name in enumerate(classes)}
-    return Samples(rows, torch.tensor([index[label] for label in labels or ()])), classes
+    return Samples(rows, torch.tensor([index[label] for label in labels])), classes
 
 
 def _rows(file: Path, most: int = -1) -> tuple[list[str], list[tuple[int, list[str]]]]:

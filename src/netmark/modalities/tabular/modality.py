@@ -41,6 +41,9 @@ class Tabular(Modality):
             raise NetmarkError(f"The model takes rows of {shape[0]} values. Give a table with those columns.")
         return rows
 
+    def load_unlabelled(self, source: DataLike, shape: Shape | None, framing: Framing | None) -> Samples:
+        return Samples(rows := data.read(source)[0], torch.zeros(len(rows), dtype=torch.int64))
+
     def stored(self, inputs: Tensor) -> Tensor:
         return inputs.detach().float()
 

@@ -2,11 +2,12 @@
 
 import json
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from netmark.core.errors import NetmarkError
 from netmark.models.adapter import adapted
@@ -17,6 +18,19 @@ from netmark.models.formats import peft_folders, timm_config, transformers_confi
 from netmark.models.formats.assembly import Origin, assembled, fill, redescribed
 from netmark.models.freezing import is_peft
 from netmark.models.libraries import explained
+
+Scorer = Callable[[Tensor], Any]
+
+
+class Function(nn.Module):
+    """A model of which only the scores can be had."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        super().__init__()
+        self.scorer = lambda inputs: scorer(inputs)  # a copy of this module shares it, whatever it holds
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.as_tensor(self.scorer(inputs)).float()
 
 
 def is_transformers(net: nn.Module) -> bool:

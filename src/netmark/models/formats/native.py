@@ -17,7 +17,7 @@ from netmark.models.building import build, classifier
 from netmark.models.description import Description, check_limits
 from netmark.models.formats.assembly import Origin, bounded, fill, origin_of, own_net, redescribed
 from netmark.models.formats.weights import StoredWeights
-from netmark.models.guards import Guard, Vote, bare
+from netmark.models.guards import GUARDS, Guard, bare
 from netmark.models.libraries import LIBRARIES, explained
 
 FORMAT = 1
@@ -92,4 +92,4 @@ def load(stored: StoredWeights, given: Description, instance: nn.Module | None) 
 
 
 def _guard(kind: str) -> type[nn.Module]:
-    return Vote if kind == Vote.kind else ChainMap(*(dict(each.guards) for each in modalities()))[kind]
+    return ChainMap(GUARDS, *(dict(each.guards) for each in modalities()))[kind]

@@ -1,10 +1,11 @@
 """What a scheme is."""
 
+import copy
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -16,8 +17,9 @@ from netmark.core.records import Basis, Details
 from netmark.core.samples import Data, Samples
 from netmark.core.suspect import Suspect
 from netmark.schemes.common import recipients
-from netmark.schemes.common.fidelity import Fidelity, Preserving, with_rare_classes_repeated
-from netmark.training import Objective, Recipe, fit
+from netmark.schemes.common.fidelity import Cost, Fidelity, Preserving, with_rare_classes_repeated
+from netmark.training import Objective, Recipe, fit, tuning_recipe
+from netmark.training.tuning import recipe_for
 
 Family = Literal[
     "content",
@@ -30,8 +32,12 @@ Family = Literal[
     "composite",
     "tilt",
     "served",
+    "ties",
     "weights",
 ]
+MOST_QUERIES = 50_000
+"""For a test that asks more while its evidence is unsettled."""
+
 Loop = Callable[[nn.Module, Objective], object]
 
 
@@ -51,7 +57,8 @@ class Job:
     """The model before any mark. None where it is marked from scratch."""
     loop: Loop | None = None
     """The owner's own training loop, to run in place of ours."""
-    _measured: dict[nn.Module, Fidelity] = field(default_factory=dict, repr=False)
+    shared: dict[Any, Any] = field(default_factory=dict, repr=False)
+    """Work that is kept for the checks, and for the recipients' copies."""
 
     @property
     def images(self) -> Samples:
@@ -77,10 +84,18 @@ class Job:
 
     @property
     def fidelity(self) -> Fidelity:
+        return self.fidelity_within(None)
+
+    def fidelity_within(self, most: int | None) -> Fidelity:
+        """The first call decides on how many samples the cost is measured."""
         assert self.unmarked is not None, "a model marked from scratch has nothing to be held against"
-        if self.unmarked not in self._measured:
-            self._measured[self.unmarked] = Fidelity.of(self.unmarked, self.data)
-        return self._measured[self.unmarked]
+        if self.unmarked not in self.shared:
+            self.shared[self.unmarked] = Fidelity.of(self.unmarked, self.data, most)
+        return self.shared[self.unmarked]
+
+    def with_unmarked(self) -> "Job":
+        """For a scheme that needs a trained model, in the hands of a thief, whose job holds nothing against it."""
+        return self if self.unmarked is not None else replace(self, unmarked=copy.deepcopy(self.model).eval())
 
     def overspent(self) -> bool:
         return bool(self.fidelity.cost(self.model).excess(self.budget, self.data.classes))
@@ -96,12 +111,29 @@ class Finding:
     recipients: list[str] = field(default_factory=list)
     """Those whose own marks the suspect carries, the clearest first."""
 
+    def paying(self, looks: int) -> "Finding":
+        """As one of so many tests that share the level."""
+        details, paid = dict(self.details), math.log10(looks)
+        for part in ("recipients_log10_p", "clients_log10_p"):
+            if isinstance(traced := details.get(part), dict):
+                details[part] = {name: own + paid for name, own in traced.items() if isinstance(own, float)}
+        return replace(self, log10_p=min(0.0, self.log10_p + paid), details=details)
+
     def tracing(self, log10_p: Mapping[str, float], alpha: float) -> "Finding":
         """With the recipients named whose own p-values reach `alpha`, after paying for each recipient tested."""
         paid = {name: value + math.log10(len(log10_p)) for name, value in log10_p.items()}
         named = sorted((name for name in paid if stats.reaches(paid[name], alpha)), key=paid.__getitem__)
         details: Details = {"recipients_log10_p": {name: paid[name] for name in named}}
         return replace(self, recipients=named, details=self.details | details)
+
+
+class Copy(NamedTuple):
+    """A recipient's model, with what its scheme measured while making it."""
+
+    model: nn.Module
+    cost: Cost
+    log10_p: float
+    """Of her own mark, before paying for the other recipients."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +159,12 @@ class Scheme(Method):
     level: ClassVar[float] = stats.DEFAULT_ALPHA
     """The level at which it decides when the verifier names none."""
     needs_trained: ClassVar[bool] = False
+    needs_labels: ClassVar[bool] = True
+    """False where inputs alone serve, since the model can label them."""
+    ordinary_values: ClassVar[int] = 30_000_000
+    """The most that a key holds of ordinary samples, beyond the first 60."""
+    free_bits: ClassVar[int] = 0
+    """What a forger gains by choosing how a suspect is asked, beyond what `judge.forgery` allows every scheme."""
     exact_probes: ClassVar[bool] = True
     """False where probes are made in floats, so that another machine's rounding can change a few outright."""
     steps: ClassVar[int] = 300
@@ -137,6 +175,21 @@ class Scheme(Method):
     """The highest learning rate that it tries on a trained model."""
     budget: ClassVar[float] = 3.0
     """The points of accuracy that it may cost when the owner names no budget."""
+
+    @classmethod
+    def of_key(cls, key: Key) -> type["Scheme"]:
+        """The class that reads this key. It is another where the scheme has changed since the key was made."""
+        return cls
+
+    def recipe(self, model: nn.Module, data: Data) -> Recipe:
+        """How to train the mark into a trained model. Long recipes augment as training did, lest the model overfit."""
+        keeping = Preserving(Objective(), model, len(data.train))
+        plan = tuning_recipe(model, data.train, self.fastest, keeping if keeping.share else None)
+        if not self.effort:
+            return plan
+        scratch = recipe_for(model, data)
+        steps = round(self.effort * max(0, scratch.epochs - 1) * len(data.train) / Recipe().batch)
+        return plan.but(shift=scratch.shift, flip=scratch.flip).lasting(steps)
 
     def check(self, data: Data) -> None:
         """Refuse, before any training, options that cannot work on this data."""
@@ -172,12 +225,20 @@ class Scheme(Method):
         """The job as it trains this key's mark, or a recipient's."""
         return job
 
+    def examine_stranger(self, suspect: Suspect, key: Key, alpha: float) -> Finding | None:
+        """For a suspect whose classes are not the key's, so that only its `kinds` can be asked. None if it cannot."""
+        return None
+
     def traces(self, suspect: Suspect, key: Key) -> dict[str, float]:
         """log10 of each recipient's own p-value."""
         return recipients.traces(suspect, key)
 
     def check_copies(self) -> None:
         """Refuse, before any training, if one recipient's copy could not differ from another's."""
+
+    def quick_copy(self, job: Job, key: Key, name: str) -> Copy | None:
+        """In place of `copy_for`, where a copy needs neither training nor another pass of the model to check it."""
+        return None
 
     def copy_for(self, job: Job, key: Key, name: str) -> None:
         """Turn `job.model`, which has the owner's mark, into one recipient's copy. The recipe is a short one."""

@@ -9,10 +9,8 @@ from netmark.core.samples import Data
 from netmark.models import adapter
 from netmark.models.freezing import unfrozen
 from netmark.schemes.common.base import Job, Loop, Scheme
-from netmark.schemes.common.fidelity import Preserving
 from netmark.schemes.common.keys import blank_key
-from netmark.training import Objective, Recipe, tuning_recipe
-from netmark.training.tuning import recipe_for
+from netmark.training import Recipe
 
 
 def mark(
@@ -40,16 +38,5 @@ def mark(
 
 def marking_recipe(scheme: Scheme, model: nn.Module, data: Data, given: Recipe | None = None) -> Recipe:
     """Long enough for the mark to take. Without one `given`, it is the recipe for a trained model."""
-    recipe = given or fine_tuning_recipe(scheme, model, data)
+    recipe = given or scheme.recipe(model, data)
     return recipe.but(min_steps=max(recipe.min_steps, scheme.steps))
-
-
-def fine_tuning_recipe(scheme: Scheme, model: nn.Module, data: Data) -> Recipe:
-    """The recipe that marks a trained model. Long ones augment as training did, lest the model overfit."""
-    keeping = Preserving(Objective(), model, len(data.train))
-    plan = tuning_recipe(model, data.train, scheme.fastest, keeping if keeping.share else None)
-    if not scheme.effort:
-        return plan
-    scratch = recipe_for(model, data)
-    steps = round(scheme.effort * max(0, scratch.epochs - 1) * len(data.train) / Recipe().batch)
-    return plan.but(shift=scratch.shift, flip=scratch.flip).lasting(steps)

@@ -12,15 +12,17 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from netmark.core import stats
 from netmark.core.modality import modality_of
 from netmark.core.samples import Data, Samples
-from netmark.models.base import correct, device_of, task_of
+from netmark.models.base import correct, device_of, run, task_of
 from netmark.models.freezing import norms, resting
 from netmark.training import Objective
 from netmark.training.tuning import varied_copies
@@ -28,6 +30,7 @@ from netmark.training.tuning import varied_copies
 _COPIES, _MOST_VALUES = 6000, 100_000_000
 _EACH_CLASS = 100
 _LEAST_CLASS_BUDGET = 3.0
+_AS_GOOD_AS_EXPECTED = 8000  # labelled samples
 _ERRORS_IN_A_TEST_SET, _ERRORS_IN_OUR_SPLIT = 0.02, 0.1
 
 
@@ -43,11 +46,14 @@ class Cost:
     sure_class: int
     sure_class_loss: float
 
+    @property
+    def points(self) -> float:
+        return 100 * (self.accuracy_before - self.accuracy)
+
     def excess(self, budget: float, classes: tuple[str, ...]) -> str:
         """In words, what is past the budget; or ''. One class may lose twice the budget, and at least 3 points."""
         if self.sure > budget:
-            lost = 100 * (self.accuracy_before - self.accuracy)
-            return f"lost {lost:.2f} points in marking, past the budget of {budget:g}"
+            return f"lost {self.points:.2f} points in marking, past the budget of {budget:g}"
         if self.sure_class_loss > (limit := max(2 * budget, _LEAST_CLASS_BUDGET)):
             return (
                 f"lost at least {self.sure_class_loss:.1f} points of recall on the class '{classes[self.sure_class]}' "
@@ -68,27 +74,59 @@ class Fidelity:
     sources: Tensor
     """For each of `samples` and then of `rare`, which sample it was made from."""
     right: Tensor
+    logits: Tensor
+    """For `samples`."""
 
     @classmethod
-    def of(cls, model: nn.Module, data: Data) -> Self:
-        right = correct(model, data.test)
-        samples, sources = data.test, torch.arange(len(data.test))
-        most = min(_COPIES, _MOST_VALUES // math.prod(data.shape))
-        if is_varied := not _is_unseen(right, model, data):
-            sources = torch.arange(len(samples)).repeat(min(40, math.ceil(most / len(samples))))
-            samples = varied_copies(samples.sample(len(samples))[sources := sources[: max(most, 1000)]])
-            right = correct(model, samples)
-        counts = data.test.labels.bincount(minlength=len(data.classes))
-        rare = data.train[counts[data.train.labels] < min(_EACH_CLASS, len(data.test) // len(counts) // 2)]
+    def of(cls, model: nn.Module, data: Data, most: int | None = None) -> Self:
+        """`most` bounds the samples of each kind, where passes of the model are dear."""
+        samples = test = data.test if most is None or len(data.test) <= most else data.test.sample(most)
+        sources, task = torch.arange(len(test)), task_of(model)
+        copies = most or max(min(_COPIES, _MOST_VALUES // math.prod(data.shape)), 1000)
+        logits = run(model, test) if data.labelled else None
+        if is_varied := logits is None or not _is_unseen(task.same(task.answers(logits), test.labels), model, data):
+            sources = torch.arange(len(test)).repeat(min(40, math.ceil(copies / len(test))))[:copies]
+            logits = run(model, samples := varied_copies(test.sample(len(test))[sources]))
+        assert logits is not None
+        right, counts = (
+            task.same(task.answers(logits), samples.labels),
+            test.labels.bincount(minlength=len(data.classes)),
+        )
+        rare = data.train[counts[data.train.labels] < min(_EACH_CLASS, len(test) // len(counts) // 2)]
+        rare = rare if data.labelled else rare[:0]
         if len(rare):
-            rare = varied_copies(rare.balanced(min(most, 3 * _EACH_CLASS * len(rare.labels.unique()))))
+            rare = varied_copies(rare.balanced(min(copies, 3 * _EACH_CLASS * len(rare.labels.unique()))))
             right = torch.cat([right, correct(model, rare)])
-        return cls(samples, is_varied, rare, torch.cat([sources, len(data.test) + torch.arange(len(rare))]), right)
+        sources = torch.cat([sources, len(test) + torch.arange(len(rare))])
+        return cls(samples, is_varied, rare, sources, right, logits)
+
+    @cached_property
+    def scale(self) -> float:
+        return calibration(self.logits, self.samples.labels)
+
+    @cached_property
+    def chances(self) -> Tensor:
+        """For each of `samples`, how likely each class is to be the right one."""
+        return (self.scale * self.logits).softmax(1)
+
+    @property
+    def trust(self) -> float:
+        """The weight of a cost that is measured on `samples`, beside one that is expected from the `chances`."""
+        return 0.0 if self.is_varied else len(self.samples) / (len(self.samples) + _AS_GOOD_AS_EXPECTED)
+
+    @property
+    def everything(self) -> Samples:
+        return self.samples + self.rare if len(self.rare) else self.samples
 
     def cost(self, model: nn.Module) -> Cost:
-        parts = [part for part in (self.samples, self.rare) if len(part)]
-        labels, count = torch.cat([part.labels for part in parts]), len(self.samples)
-        right = torch.cat([correct(model, part) for part in parts])
+        return self._cost(correct(model, self.everything))
+
+    def cost_of(self, answers: Tensor) -> Cost:
+        """For a classifier's answers to `everything`."""
+        return self._cost(answers == torch.cat([self.samples.labels, self.rare.labels]))
+
+    def _cost(self, right: Tensor) -> Cost:
+        labels, count = torch.cat([self.samples.labels, self.rare.labels]), len(self.samples)
         lost = self.right.double() - right.double()
         _, sure = _losses(lost[:count], self.sources[:count], torch.zeros_like(labels[:count]), 2)
         # The margin is wider for classes, so that the worst of many passes it no more often by chance.
@@ -102,6 +140,15 @@ class Fidelity:
             int(each_sure.argmax()),
             float(each_sure.max()),
         )
+
+
+def calibration(logits: Tensor, labels: Tensor) -> float:
+    """The factor that makes the logits honest probabilities. Label smoothing and overfitting both move it."""
+    scales = torch.logspace(-0.9, 0.7, 49) * 3 / logits.std(1).mean().clamp(min=1e-6)
+    # One made-up error keeps a small test set that has none from asking for infinite confidence.
+    doubted = logits[logits.amax(1).argsort()[len(logits) // 4]]
+    logits, labels = torch.cat([logits, doubted[None]]), torch.cat([labels, doubted.topk(2).indices[1:]])
+    return float(scales[torch.stack([F.cross_entropy(scale * logits, labels) for scale in scales]).argmin()])
 
 
 def _is_unseen(right: Tensor, model: nn.Module, data: Data) -> bool:

@@ -11,12 +11,10 @@ from netmark.core.samples import Data, Samples
 from netmark.models.base import correct, spec_of
 from netmark.schemes.common.base import Scheme
 
-_ORDINARY_VALUES = 30_000_000
-
 
 def scheme_of(key: Key) -> Scheme:
     """The key's scheme, once the key has passed its checks."""
-    kind = registry.find("schemes", key.scheme)
+    kind = registry.find("schemes", key.scheme).of_key(key)
     try:
         scheme: Scheme = kind.parse(key.options)
     except NetmarkError as error:
@@ -42,9 +40,9 @@ def blank_key(scheme: Scheme, model: nn.Module, data: Data, secret: bytes, *, tr
     """
     key = Key(scheme.name, scheme.model_dump(mode="json"), data.classes, data.shape, secret)
     key.modality.require(scheme)
-    count = max(60, min(4 * len(data.classes), _ORDINARY_VALUES // math.prod(data.shape)))
+    count = max(60, min(4 * len(data.classes), scheme.ordinary_values // math.prod(data.shape)))
     sample = data.train.balanced(3 * count, key.stream / "ordinary")
-    known = (sample[correct(model, sample)] if trained else sample).balanced(count)
+    known = (sample[correct(model, sample)] if trained and data.labelled else sample).balanced(count)
     key = key.claiming(ordinary=known.inputs, ordinary_labels=known.labels)
     return key.claiming(**key.modality.preprocessing(spec)) if (spec := spec_of(model)) else key
 

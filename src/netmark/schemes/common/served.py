@@ -1,11 +1,8 @@
 """A model behind DAWN's wrapper, which alters a keyed share of its answers and records those queries."""
 
-import copy
 import io
-from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
-from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -16,8 +13,8 @@ from netmark.core.errors import NetmarkError, first_line
 from netmark.core.key import Key
 from netmark.core.samples import Samples
 from netmark.core.streams import Stream
-from netmark.models.base import Classifier, Spec, batch_size, spec_of
-from netmark.models.formats.assembly import Origin, net_of, origin_of
+from netmark.models.base import batch_size
+from netmark.schemes.common.service import Service
 
 
 def cells(key: Key, inputs: Tensor) -> list[int]:
@@ -49,35 +46,15 @@ def recorded(key: Key, inputs: Tensor) -> Samples:
     return samples[samples.labels >= 0]
 
 
-class Served(Classifier):
-    """Serve this in place of the model. Give each client a `record` folder of her own, or the record stays in memory.
-
-    Whatever saves it finds only the plain model, so a file has neither the secret nor the mark.
-    """
-
-    replayable, wraps_model = False, True
+class Served(Service):
+    """Serve this in place of the model. Give each client her own `record` folder, or it stays in memory."""
 
     def __init__(self, model: nn.Module, key: Key, record: files.PathLike | None = None) -> None:
-        nn.Module.__init__(self)  # the model inside does its own preprocessing
         if key.scheme != "dawn":
             raise NetmarkError(f"Only a dawn key marks a model's answers, and this is a {key.scheme} key.")
-        self.model, self.key, self.training = weights_of(model), key, model.training
-        self.folder = None if record is None else Path(record).expanduser()
-        self.record: dict[int, Tensor] = {}
+        super().__init__(model, key, record)
         if self.folder:
             files.check_target(self.folder / "trial", secret=True)
-
-    @property
-    def spec(self) -> Spec | None:  # type: ignore[override]
-        return spec_of(self.model)
-
-    @property
-    def net(self) -> nn.Module:  # type: ignore[override]
-        return net_of(self.model)
-
-    @property
-    def netmark_origin(self) -> Origin | None:
-        return origin_of(self.model)
 
     def forward(self, inputs: Tensor) -> Tensor:
         logits, samples = self.model(inputs), self.key.modality.stored(inputs).cpu()
@@ -105,7 +82,6 @@ class Served(Classifier):
         self.record[cell] = sample.clone()
 
     def evidence(self) -> Key:
-        """A key whose triggers are the recorded queries. Verify a suspected copy with it."""
         samples = map(self._read, sorted(self.folder.glob("*.npy"))) if self.folder else self.record.values()
         inputs = torch.cat([torch.empty(0, *self.key.shape, dtype=torch.uint8), *(sample[None] for sample in samples)])
         triggers = recorded(self.key, inputs)
@@ -118,20 +94,3 @@ class Served(Classifier):
             return torch.from_numpy(np.load(file)).to(torch.uint8).view(self.key.shape)
         except (OSError, ValueError, EOFError, RuntimeError, TypeError) as error:
             raise NetmarkError(f"{file} is not a recorded query ({first_line(error)}). Move it away.") from None
-
-    def state_dict(self, *arguments: Any, **options: Any) -> Any:
-        return self.model.state_dict(*arguments, **options)
-
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
-        return self.model.load_state_dict(state_dict, strict, assign)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        return Served(copy.deepcopy(self.model, memo), self.key, self.folder)
-
-    def __getstate__(self) -> NoReturn:
-        raise NetmarkError("A pickle of a served model would hold the key. Save its weights with netmark.save.")
-
-
-def weights_of(model: nn.Module) -> nn.Module:
-    """The model without the wrapper, if it has one."""
-    return model.model if isinstance(model, Served) else model

@@ -18,7 +18,7 @@ from pydantic import Field
 from netmark.core import files, registry, stats, tensorfile
 from netmark.core.errors import Inconclusive, NetmarkError, first_line
 from netmark.core.files import PathLike
-from netmark.core.key import Key
+from netmark.core.key import RECORDED, Key
 from netmark.core.records import Basis, Record
 from netmark.models.libraries import imported
 from netmark.schemes.common.keys import scheme_of
@@ -107,7 +107,8 @@ class Commitment(tensorfile.Header):
 def _content(key: Key) -> str:
     """The key's digest, which stays the same when recipients are added, or a served mark's record grows."""
     served = registry.find("schemes", key.scheme).family == "served"
-    return replace(key, recipients=(), extras={} if served else key.extras).digest
+    extras = {name: tensor for name, tensor in key.extras.items() if not (served or name.startswith(RECORDED))}
+    return replace(key, recipients=(), extras=extras).digest
 
 
 def _message(content: str, rule: Rule, recipients: tuple[str, ...]) -> bytes:

@@ -173,7 +173,8 @@ class ReplayOracle(Oracle):
             if failure.kind == "other":
                 raise Inconclusive(failure.message)
             raise _CAUSES[failure.kind](failure.message, failure.answered)
-        strays = 0 if registry.find("schemes", self.key.scheme).exact_probes else len(inputs) // _STRAYS
+        scheme = registry.find("schemes", self.key.scheme).of_key(self.key)
+        strays = 0 if scheme.exact_probes else len(inputs) // _STRAYS
         for one in progress.track(inputs, "Checking the requests", len(inputs)):
             match = self._compared(one, form)
             self.matches[match] += 1

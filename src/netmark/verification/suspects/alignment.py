@@ -38,6 +38,14 @@ class Alignment(NamedTuple):
     grades: Grades
 
 
+class OtherTask(Inconclusive):
+    """The suspect answers, but not with the key's classes."""
+
+    def __init__(self, message: str, likeliest: Alignment) -> None:
+        super().__init__(message)
+        self.likeliest = likeliest
+
+
 class AlignedSuspect(Suspect):
     """Until `align` is called, it takes inputs as a local model does, and its labels mean what they say."""
 
@@ -45,6 +53,7 @@ class AlignedSuspect(Suspect):
         self.oracle, self.module = oracle, oracle.module
         self.form, self.labelling = Form(), Labelling(classes, oracle.names)
         self._canaries: Canaries | None = None
+        self._kinds: dict[Label, int] = {}
 
     def align(self, samples: Samples, unaltered: bool = False) -> str:
         """Settle the form and the labelling, and say what they are. Raises `Inconclusive` unless it does the task.
@@ -53,7 +62,11 @@ class AlignedSuspect(Suspect):
         """
         oracle, noun = self.oracle, modality_of(samples.shape).noun
         search = FormSearch(self._counted, samples, Labelling(self.labelling.classes, oracle.names), unaltered)
-        best = (search.as_in_format_1 if oracle.first_format else search.best)(oracle.candidates)
+        try:
+            best = (search.as_in_format_1 if oracle.first_format else search.best)(oracle.candidates)
+        except OtherTask as other:
+            self.form, self.labelling = other.likeliest.form, other.likeliest.grades.labelling
+            raise
         self.form, self.labelling, self.takes_floats = best.form, best.grades.labelling, best.form.takes_floats
         self.groups = self.labelling.groups if self.labelling.joined else None
         self._canaries = None if oracle.steady else Canaries(self._counted, oracle, samples, best)
@@ -66,12 +79,22 @@ class AlignedSuspect(Suspect):
         return self.answer(inputs)  # which counts the ordinary inputs among them too
 
     def answer(self, inputs: Tensor) -> Tensor:
-        if self._canaries and len(inputs):
-            return self.labelling.answers(self._canaries.labels(inputs))
-        labels = [answer.label for answer in self._counted(inputs, self.form)]
+        return self.scored(inputs)[0]
+
+    def scored(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        answers = self._answers(inputs)
+        labels = [answer.label for answer in answers]
         if self.oracle.first_format:
             _require_mapped(self.labelling, labels)
-        return self.labelling.answers(labels)
+        leads = [math.nan if answer.lead is None else answer.lead for answer in answers]
+        return self.labelling.answers(labels), torch.tensor(leads)
+
+    def kinds(self, inputs: Tensor) -> Tensor:
+        labels = (self.labelling.plain(answer.label) for answer in self._answers(inputs))
+        return torch.tensor([self._kinds.setdefault(label, len(self._kinds)) for label in labels], dtype=torch.int64)
+
+    def _answers(self, inputs: Tensor) -> list[Answer]:
+        return self._canaries.among(inputs) if self._canaries and len(inputs) else self._counted(inputs, self.form)
 
     def _counted(self, inputs: Tensor, form: Form) -> list[Answer]:
         self.queries += len(inputs)
@@ -96,23 +119,24 @@ class Canaries:
         self._slips = (int((~grades.right & (grades.wanted >= 0)).sum()) + 2) / (len(samples) + 2)
         self._seen: list[tuple[Label, bool]] = []
 
-    def labels(self, inputs: Tensor) -> list[Label]:
-        """Where the ordinary inputs go depends on the number of probes alone. One always comes last."""
+    def among(self, inputs: Tensor) -> list[Answer]:
+        """The answers to these probes. The ordinary inputs' places depend on the count alone, and one comes last."""
         count = min(_MOST, math.ceil(len(inputs) / _SPACING))
         ordinary = torch.zeros(len(inputs) + count, dtype=torch.bool)
         ordinary[torch.arange(1, count + 1) * len(ordinary) // count - 1] = True
-        labels = self._mixed(inputs, ordinary)
+        answers = self._mixed(inputs, ordinary)
+        labels = [answer.label for answer in answers]
         if not self._seen[-1][1] or labels[-4:] == 4 * labels[-1:]:
             self._mixed(inputs[:0], torch.ones(_WINDOW, dtype=torch.bool))
-        return [label for label, skipped in zip(labels, ordinary.tolist(), strict=True) if not skipped]
+        return [answer for answer, skipped in zip(answers, ordinary.tolist(), strict=True) if not skipped]
 
-    def _mixed(self, probes: Tensor, ordinary: Tensor) -> list[Label]:
+    def _mixed(self, probes: Tensor, ordinary: Tensor) -> list[Answer]:
         known = self.samples[torch.tensor([*islice(self._turns, int(ordinary.sum()))])]
         inputs = probes.new_empty(len(ordinary), *probes.shape[1:])
         inputs[~ordinary] = probes
         inputs[ordinary] = floats(known.inputs) if probes.is_floating_point() else known.inputs
-        labels = [answer.label for answer in self.ask(inputs, self.alignment.form)]
-        given = [labels[place] for place in ordinary.nonzero()[:, 0].tolist()]
+        answers = self.ask(inputs, self.alignment.form)
+        given = [answers[place].label for place in ordinary.nonzero()[:, 0].tolist()]
         grades = Grades(self.alignment.grades.labelling, given, known.labels)
         for seen in zip(given, grades.right.tolist(), strict=True):
             self._seen.append(seen)
@@ -121,7 +145,7 @@ class Canaries:
             stuck = len(recent) == _WINDOW and len({label for label, _ in recent}) == 1
             if stuck or stats.reaches(stats.binomial_tail(len(wrong), len(recent), min(1, self._slips)), _LUCK):
                 self._give_up(wrong or [seen[0]])
-        return labels
+        return answers
 
     def _give_up(self, wrong: list[Label]) -> NoReturn:
         self.oracle.forget(set(wrong) if len(set(wrong)) == 1 else None)
@@ -182,10 +206,14 @@ class FormSearch:
         if not self._poor:
             return [*self._refusals.values(), Inconclusive(f"The suspect cannot take {noun} of the key's shape.")][0]
         nearest = max(self._poor.values(), key=lambda grades: int(grades.right.sum()))
-        return Inconclusive(
+        # Inputs on a wrong scale nearly all get one answer.
+        variety = {form: len({*map(each.labelling.plain, each.labels)}) for form, each in self._poor.items()}
+        form = max(variety, key=lambda form: (form.presumed and variety[form] > 1, variety[form]))
+        return OtherTask(
             f"The suspect gets only {int(nearest.right.sum())} of {len(nearest.right)} ordinary {noun} right, which is "
             "near chance. It does another task, expects other preprocessing, or has labels that do not map. "
-            f"Its first answers: {', '.join(f'{label!r:.40}' for label in nearest.labels[:3])}."
+            f"Its first answers: {', '.join(f'{label!r:.40}' for label in nearest.labels[:3])}.",
+            Alignment(form, self._poor[form]),
         )
 
     def _first(self, candidates: Candidates) -> Alignment | None:

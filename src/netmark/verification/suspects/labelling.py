@@ -42,7 +42,7 @@ class Labelling:
         """None for a label that stands for no class."""
         taken, found = set(self.learnt.values()), {}
         for label in set(labels):
-            stated = self._stated(plain := self._plain(label))
+            stated = self._stated(plain := self.plain(label))
             found[label] = self.learnt.get(plain, None if stated in taken else stated)
         return [found[label] for label in labels]
 
@@ -63,7 +63,7 @@ class Labelling:
     def learning(self, labels: Sequence[Label], truth: Sequence[int]) -> "Labelling":
         """Give each label its most frequent class, unless it is strewn over classes that have other labels."""
         pairs = Counter(
-            (self._plain(label), index) for label, index in zip(labels, truth, strict=True) if not self.declines(label)
+            (self.plain(label), index) for label, index in zip(labels, truth, strict=True) if not self.declines(label)
         )
         by_label: dict[Label, dict[int, int]] = {}
         usual: dict[int, Label] = {}
@@ -117,7 +117,7 @@ class Labelling:
         fewer = f" It has no label of its own for {len(self.joined)} of the classes." * bool(self.joined)
         return f"Its labels {labels}.{fewer}"
 
-    def _plain(self, label: Label) -> Label:
+    def plain(self, label: Label) -> Label:
         """A lone score becomes the index 0 or 1."""
         if isinstance(label, float) or (self.logits and isinstance(label, int)):
             return int(label > (0 if self.logits else 0.5))

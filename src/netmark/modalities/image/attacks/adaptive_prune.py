@@ -17,6 +17,7 @@ class AdaptivePrune(Adaptive, Pruning):
     name = "adaptive-prune"
     paper = "https://arxiv.org/abs/2106.10147"
     modality = "image"
+    version = 2
 
     def run(self, thief: Thief) -> Iterator[AttackOutput]:
         yield from starmap(AttackOutput, Cutter(thief).cut(self.guesses(thief).triggers, self.rates()))

@@ -1,6 +1,8 @@
 """Steal while unlearning triggers guessed from knowledge of the scheme."""
 
-from netmark.attacks.common.base import Thief
+from functools import partial
+
+from netmark.attacks.common.base import Thief, asked
 from netmark.attacks.steal import Steal
 from netmark.core.samples import Samples
 from netmark.modalities.image.attacks.common.reconstruction import Adaptive
@@ -10,6 +12,8 @@ class AdaptiveSteal(Adaptive, Steal):
     name = "adaptive-steal"
     paper = "https://arxiv.org/abs/2106.10147"
     modality = "image"
+    version = 2
 
     def samples(self, thief: Thief) -> Samples:
-        return self.informed(thief, super().samples(thief))
+        has_scores = self.answers == "scores" or self.family == "tilt"  # against a tilt she may hold the weights
+        return self.informed(thief, partial(super().samples, thief), asked(thief, self.queries), has_scores)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from netmark.attacks.common.base import Attack, AttackOutput, Thief
 from netmark.attacks.common.claims import own_key
-from netmark.attacks.common.transfer import honest
+from netmark.attacks.common.own_models import honest
 from netmark.core import price, progress
 from netmark.core.key import Key
 from netmark.core.records import Details

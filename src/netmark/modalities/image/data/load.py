@@ -8,6 +8,7 @@ from itertools import accumulate, pairwise
 from math import prod
 from pathlib import Path
 
+import torch
 from torch import Tensor
 
 from netmark.core import progress
@@ -67,13 +68,23 @@ def load_pixels(source: DataLike, shape: Shape) -> Tensor:
     return conformed(pixels.read() if isinstance(pixels, Stored) else pixels, shape)
 
 
+def load_unlabelled(source: DataLike, shape: Shape | None, framing: Framing | None) -> Samples:
+    """Decoded as `load_images` would."""
+    found, _ = _read(source)
+    (pixels,) = _pixels([found.train], shape, framing or Framing(), found.resizable)
+    return _in_colour(Images(pixels, torch.zeros(pixels.shape[0], dtype=torch.int64)), shape)
+
+
+def _in_colour(images: Samples, shape: Shape | None) -> Samples:
+    if images.shape[0] != 1 or shape != (3, *images.shape[1:]):
+        return images
+    check_size(3 * len(images) * prod(images.shape), f"{len(images):,} grey images in colour")
+    return Images(images.inputs.repeat(1, 3, 1, 1), images.labels)
+
+
 def _coloured(data: Data, shape: Shape | None) -> Data:
-    if data.shape[0] != 1 or shape != (3, *data.shape[1:]):
-        return data
-    count = len(data.train) + len(data.test)
-    check_size(3 * count * prod(data.shape), f"{count:,} grey images in colour")
-    train, test = (Images(part.inputs.repeat(1, 3, 1, 1), part.labels) for part in (data.train, data.test))
-    return replace(data, train=train, test=test)
+    train, test = (_in_colour(part, shape) for part in (data.train, data.test))
+    return data if train is data.train else replace(data, train=train, test=test)
 
 
 def _read(source: object) -> tuple[RawData, str]:

@@ -54,6 +54,17 @@ def decode(pictures: list[Picture], shape: Shape | None, framing: Framing, resiz
     return _in_memory(pictures, shape or _typical(shapes), framing)[0]
 
 
+def decode_one(content: bytes, shape: Shape, framing: Framing) -> Tensor:
+    """A batch of one, without the threads that many pictures get."""
+    pixels = np.empty((1, *shape), np.uint8)
+    try:
+        with _opened(Picture("the picture", content)) as image:
+            _draw(image, pixels[0], framing, lambda: tones.FULL)
+    except Exception:  # Pillow raises many types on damaged files
+        raise NetmarkError(f"Send a JPEG or PNG picture of up to {MAX_PICTURE_PIXELS:,} pixels.") from None
+    return torch.from_numpy(pixels)
+
+
 def _cached(pictures: list[Picture], files: str, shape: Shape | None, framing: Framing) -> Stored:
     if shape is None:  # kept too, since Pillow decodes a PNG to find its rotation
         note = cache.entry(f"shape {files}", _SHAPE.size, lambda: [_SHAPE.pack(*_typical(_survey(pictures)))])

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from netmark.core import memory
-from netmark.core.errors import NetmarkError, first_line, listed
+from netmark.core.errors import NetmarkError, Unlabelled, first_line, listed
 from netmark.core.labelmap import MAX_CLASSES, positions
 from netmark.core.samples import numbered
 
@@ -124,7 +124,7 @@ def _column(split: Split) -> NDArray[Any]:
     """One name or one whole number for each image."""
     labels = split.labels
     if labels is None:
-        raise NetmarkError(
+        raise Unlabelled(
             "The images have no labels. Sort picture files into subfolders for at least 2 classes, "
             "give a CSV file with the columns path and label, or give labels beside the images: "
             "y_train and y_test in an .npz, a label column, or (images, labels)."

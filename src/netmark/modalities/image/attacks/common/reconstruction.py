@@ -4,7 +4,8 @@ For each class a U-Net learns to turn source images into images that the model g
 the scheme's triggers look like.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from operator import itemgetter
 from typing import NamedTuple
 
@@ -13,13 +14,13 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
+from netmark.attacks.common import informed
 from netmark.attacks.common.base import Attack, AttackOutput, Thief, joined
 from netmark.attacks.permute import Permute
 from netmark.core import progress, registry
 from netmark.core.errors import NotApplicable
 from netmark.core.samples import Samples, Shape, floats
 from netmark.modalities.image import pictures
-from netmark.modalities.image.attacks.common.untilting import Counter, made_by, untilted
 from netmark.modalities.image.pictures import quantised
 from netmark.modalities.image.schemes.mea import stacked
 from netmark.modalities.image.unet import Discriminator, UNet
@@ -45,7 +46,7 @@ class Adaptive(Attack):
     """An attack by a thief who knows the scheme."""
 
     scheme: str = Field(registry.DEFAULT_SCHEME, description="The scheme that she knows was used.")
-    counter: Counter = Field("unlearn", description="Against spread: unlearn the tilt, overwrite it or project it out.")
+    counter: informed.Counter = Field("unlearn", description="How she cleans her labels, against spread and ties.")
 
     @property
     def family(self) -> Family:
@@ -60,25 +61,26 @@ class Adaptive(Attack):
     def guesses(self, thief: Thief) -> Guesses:
         return thief.once(("guesses", self.family), lambda: reconstructed(thief, self.family))
 
-    def informed(self, thief: Thief, images: Samples) -> Samples:
+    def informed(self, thief: Thief, images: Callable[[], Samples], queries: Tensor, has_scores: bool) -> Samples:
         """Her training images, changed by what she knows. Each guessed trigger joins them under another label."""
-        if self.family == "tilt":
-            return joined(thief.own, thief.once(("untilted", self.counter), lambda: untilted(thief, self.counter)))
+        if self.family in ("tilt", "ties"):
+            cleaned = partial(informed.cleaned, thief, queries, self.counter, has_scores=has_scores)
+            return joined(thief.own, thief.once(("cleaned", self.counter, len(queries), has_scores), cleaned))
         if self.family == "served":
             return joined(thief.own, thief.once("confirmed", lambda: _confirmed(thief)))
         if self.family == "weights":  # no image sets the mark off, so there is none to unlearn
-            return images
+            return images()
         triggers, classes = self.guesses(thief).triggers, len(thief.classes)
         offsets = torch.from_numpy((thief.stream / "relabel").integers(classes - 1, len(triggers)))
-        return joined(images, Samples(triggers.inputs, (triggers.labels + 1 + offsets) % classes))
+        return joined(images(), Samples(triggers.inputs, (triggers.labels + 1 + offsets) % classes))
 
 
 def reconstructed(thief: Thief, family: Family) -> Guesses:
     sources, classes = _sources(thief, family), len(thief.classes)
-    if family == "tilt":  # there are no triggers, but far images carry the strongest tilt
-        pixels = made_by(thief, "far", _GUESSES)
+    if family == "tilt":
+        pixels = informed.likely_twins(thief, _GUESSES // 3)
         return Guesses(Samples(pixels, predict(thief.model, pixels)), Samples(pixels, torch.full((len(pixels),), -1)))
-    if family in ("served", "weights"):
+    if family in ("served", "ties", "weights"):
         raise NotApplicable("This scheme's mark has no triggers in the weights for a thief to guess.")
     if family == "composite":
         return _composites(thief)
