@@ -1,6 +1,8 @@
 """How often honest models are accused, under each scheme, over many keys.
 
-A scheme marks several models. Labels and signs are all that a secret draws once the claim is fixed, so a fresh secret
+side_effects.py and ties.py do this for `spread` and `ties`.
+
+A scheme marks one model. Labels and signs are all that a secret draws once the claim is fixed, so a fresh secret
 makes a fresh key for the same claim, and every pair gets one. The honest models are the owners' unmarked ones, others
 of the same task, the marked ones (their secrets are others), an untrained one and a constant one. The scheme's test is
 called directly, since `verify` would stop the last two as inconclusive.
@@ -12,14 +14,13 @@ import secrets
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import cycle, product
 from pathlib import Path
 from typing import Any
 
 import torch
 from common import cached, marked, table, trained
-from netmark.modalities.image.schemes.tilt import detector
 from scipy.stats import binom
 from torch import nn
 
@@ -30,7 +31,6 @@ from netmark.core.errors import Inconclusive
 from netmark.core.price import cheap_keys
 from netmark.core.samples import Data
 from netmark.models.base import reinitialised
-from netmark.schemes.common.base import Challenge
 from netmark.schemes.common.keys import scheme_of
 from netmark.verification.suspects import as_suspect
 
@@ -40,12 +40,9 @@ LEVELS = 0.05, 0.01, 0.001
 def pair(model: nn.Module, key: Key, data: Data) -> Callable[[], float]:
     """Gives log10 of the model's p-value under a fresh key with this claim."""
     scheme, suspect = scheme_of(key), as_suspect(model, key.classes)
-    directions = cache(lambda: scheme.directions(suspect, key, Challenge()))  # they owe nothing to the secret
 
     def test() -> float:
         fresh = replace(key, secret=secrets.token_bytes(32))
-        if key.scheme == "spread":
-            return detector.finding(directions(), fresh, LEVELS[-1]).log10_p
         if key.scheme == "dawn":  # another secret alters other answers, so it needs a record of its own
             fresh = fresh.keeping(triggers=data.train.inputs[:4000])
         return scheme.test(suspect, scheme.sealed(fresh), LEVELS[-1]).log10_p
@@ -54,8 +51,7 @@ def pair(model: nn.Module, key: Key, data: Data) -> Callable[[], float]:
 
 
 def p_values(name: str, args: argparse.Namespace, data: Data, honest: list[nn.Module]) -> Iterator[float]:
-    owners = honest[: args.claims if name == "spread" else 1]
-    made = [marked(args.out / f"{name}-{number}", model, data, name) for number, model in enumerate(owners)]
+    made = [marked(args.out / f"{name}-0", honest[0], data, name)]
     if name == "ipguard":  # its chance is over the training of models, so each pair needs a new one
         for seed in range(1000, 1000 + args.models):
             yield netmark.verify(netmark.train("lenet5", data, seed=seed), made[0][1]).log10_p
@@ -65,7 +61,7 @@ def p_values(name: str, args: argparse.Namespace, data: Data, honest: list[nn.Mo
     models = [*honest, *(model for model, _ in made), reinitialised(honest[0]), constant]
     deadline = time.process_time() + args.seconds
     for test in cycle([pair(model, key, data) for (_, key), model in product(made, models)]):
-        if name != "spread" and time.process_time() > deadline:
+        if time.process_time() > deadline:
             return
         try:
             yield test()
@@ -82,18 +78,17 @@ def counted(name: str, args: argparse.Namespace, data: Data, honest: list[nn.Mod
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", default="digits")
-    parser.add_argument("--schemes", nargs="+", default=list(registry.summaries("schemes")))
+    parser.add_argument("--schemes", nargs="+", default=sorted(set(registry.summaries("schemes")) - {"spread", "ties"}))
     parser.add_argument("--pairs", type=int, default=20_000, help="the most in one round")
     parser.add_argument("--least", type=int, default=1200, help="rounds are added until a scheme has this many pairs")
-    parser.add_argument("--seconds", type=float, default=20, help="of testing in a round, for each scheme but spread")
-    parser.add_argument("--claims", type=int, default=8, help="models that spread marks")
+    parser.add_argument("--seconds", type=float, default=20, help="of testing in a round, for each scheme")
     parser.add_argument("--models", type=int, default=40, help="independent models for ipguard")
     parser.add_argument("--out", type=Path, default=Path("runs/accusations"))
     args = parser.parse_args()
 
     torch.set_num_threads(1)
     args.out.mkdir(parents=True, exist_ok=True)
-    data, archs, rows = netmark.load_data(args.data), ["lenet5"] * args.claims + ["lenet1", "lenet3"] * 2, []
+    data, archs, rows = netmark.load_data(args.data), ["lenet5"] * 8 + ["lenet1", "lenet3"] * 2, []
     honest = [trained(args.out / f"{seed}.safetensors", arch, data, seed=seed) for seed, arch in enumerate(archs)]
     for name in args.schemes:
         rounds: list[Any] = []

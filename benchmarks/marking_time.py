@@ -1,45 +1,81 @@
-"""How long the default scheme takes to embed and to verify, against training the model, on the best device."""
+"""How long the default scheme takes, against forward passes or an epoch of conventional fine-tuning.
+
+With --pictures, MODEL is marked by the command line from a flat folder of so many, without their labels, and the
+baseline is 10,000 forward passes in float32. Otherwise it is marked in Python on all of DATA, and the baseline is one
+epoch in a DataLoader loop. Baselines run for a tenth of their length or less, and are scaled up.
+"""
 
 import argparse
+import copy
+import tempfile
 import time
-from collections.abc import Callable
-from typing import Any
+from itertools import islice
+from pathlib import Path
 
+import measuring
+import torch
 from common import table
+from conventional import Pictures, descent, learn
+from PIL import Image
+from torch import nn
+from torch.utils.data import DataLoader
 
 import netmark
-from netmark.models.base import best_device
+from netmark.core.samples import Data
 
 
-def timed(work: Callable[..., Any], *arguments: Any, **options: Any) -> tuple[Any, float]:
-    """Every job here ends by reading a result from the device, so the clock needs no other wait."""
+@torch.no_grad()
+def forward_passes(model: netmark.Classifier, seconds: float = 8) -> float:
+    batch, count = torch.rand(16, *model.spec.shape), 0
+    model(batch)
     start = time.perf_counter()
-    return work(*arguments, **options), time.perf_counter() - start
+    while (spent := time.perf_counter() - start) < seconds:
+        count += len(model(batch))
+    return 10_000 * spent / count
+
+
+def epoch(model: nn.Module, data: Data) -> float:
+    model, loader = copy.deepcopy(model), DataLoader(Pictures(data.train, augment=data.mirrors), 64, shuffle=True)
+    steps, optimiser = len(loader) // 10, descent(model)
+    learn(model, optimiser, islice(loader, 2))
+    start = time.perf_counter()
+    learn(model, optimiser, islice(loader, steps))
+    return (time.perf_counter() - start) * len(loader) / steps
+
+
+def from_pictures(args: argparse.Namespace, data: Data, folder: Path) -> list[object]:
+    (photos := folder / "photos").mkdir()
+    for number, image in enumerate(data.train.sample(args.pictures).inputs):
+        Image.fromarray(image.movedim(0, 2).numpy()).resize((320, 256), Image.BICUBIC).save(photos / f"{number}.jpg")
+    baseline, key = forward_passes(netmark.load(args.model)), folder / "key"
+    outputs = "--out", folder / "marked", "--key", key, "--json"
+    found = measuring.command("-m", "netmark", "embed", args.model, "--data", photos, *outputs)
+    if "failed" in found:
+        raise SystemExit(found["failed"])
+    figures = f"{found['seconds']:.0f}", f"{baseline:.0f}", f"{found['seconds'] / baseline:.2f}"
+    evidence = (f"{-found.get(name, 0):z.0f}" for name in ("log10_p", "twins_log10_p"))
+    return [*figures, *evidence, f"{found['megabytes']:,.0f}", f"{key.stat().st_size / 1e6:.1f}"]
+
+
+def from_data(args: argparse.Namespace, data: Data) -> list[object]:
+    baseline, start = epoch(model := netmark.load(args.model), data), time.perf_counter()
+    _, key = netmark.embed(model, data)
+    seconds = time.perf_counter() - start
+    evidence = (f"{-(key.notes.get(name) or 0):z.0f}" for name in ("log10_p", "twins_log10_p"))
+    return [f"{seconds:.1f}", f"{baseline:.1f}", f"{seconds / baseline:.2f}", *evidence, "", ""]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
     parser.add_argument("--data", required=True)
-    parser.add_argument("--archs", nargs="+", default=["lenet5"])
-    parser.add_argument("--one-pass", metavar="SCHEME", help="also train the first architecture with this mark")
+    parser.add_argument("--pictures", type=int)
     args = parser.parse_args()
-
-    data, rows = netmark.load_data(args.data), []
-    for arch in args.archs:
-        netmark.train(arch, data, epochs=0.1)  # libraries load their kernels on first use
-        model, training = timed(netmark.train, arch, data)
-        (marked, key), embedding = timed(netmark.embed, model.to(best_device()), data)
-        _, verifying = timed(netmark.verify, marked, key.claiming(**key.claim))  # a copy, whose probes are not made yet
-        scores = (f"{key.notes[name]:.2%}" for name in ("accuracy_before", "accuracy"))
-        rows.append(
-            [arch, f"{training:.1f}", f"{embedding:.1f}", f"{embedding / training:.2f}", f"{verifying:.2f}", *scores]
-        )
-    table(["Model", "Training, s", "Embedding, s", "Ratio", "Verifying, s", "Accuracy before", "Accuracy"], rows)
-    if args.one_pass:
-        (_, key), seconds = timed(netmark.embed, None, data, args.one_pass, arch=args.archs[0])
-        print(
-            f"{args.archs[0]}, trained with {args.one_pass} in one pass: {seconds:.1f} s, {key.notes['accuracy']:.2%}"
-        )
+    netmark.tune_allocator()
+    data = netmark.load_data(args.data)
+    with tempfile.TemporaryDirectory() as folder:
+        row = from_pictures(args, data, Path(folder)) if args.pictures else from_data(args, data)
+    table(["Seconds", "Baseline", "Ratio", "-log10 p", "Of the twins", "Peak MB", "Key, MB"], [row])
 
 
 if __name__ == "__main__":

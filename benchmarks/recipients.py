@@ -1,18 +1,24 @@
-"""Twenty recipients of one LeNet-5: what a copy costs, and whether it is traced after fine-tuning and averaging."""
+"""A key with 1,000 recipients: what a copy costs, and whether it is traced after fine-tuning and averaging.
+
+All 1,000 copies are made and checked, one at a time. Only the first few are saved and attacked.
+"""
 
 import argparse
 import copy
+import secrets
+import tempfile
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from common import table
 from torch import nn
 
 import netmark
-from netmark.core.registry import find
-from netmark.experiments.attack_data import AttackData, Target
-from netmark.models.base import best_device
+from netmark.api import copies
+from netmark.schemes import Spread
+from netmark.schemes.common.embedding import mark, marking_recipe
 
 
 def averaged(models: Sequence[nn.Module]) -> nn.Module:
@@ -23,46 +29,40 @@ def averaged(models: Sequence[nn.Module]) -> nn.Module:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
     parser.add_argument("--data", required=True)
-    parser.add_argument("--aux", required=True)
-    parser.add_argument("--scheme", default="spread")
-    parser.add_argument("--time-only", action="store_true")
+    parser.add_argument("--share", type=float, default=0.25, help="of the test set, on which a thief fine-tunes")
+    parser.add_argument("--rates", type=float, nargs="*", default=[3e-4, 1e-3])
+    parser.add_argument("--made", type=int, default=1000, help="copies that are made. The key has 1,000 in any case")
     args = parser.parse_args()
 
-    data, names = netmark.load_data(args.data), [f"customer {number}" for number in range(1, 21)]
-    original, seconds = netmark.train("lenet5", data).to(best_device()), []
-    for recipients in names[:1], names:
+    netmark.tune_allocator()
+    data, model, scheme = netmark.load_data(args.data), netmark.load(args.model), Spread()
+    names, start = [f"customer {number}" for number in range(1, 1001)], time.perf_counter()
+    job, key = mark(scheme, model, data, marking_recipe(scheme, model, data), secrets.token_bytes(32), trained=True)
+    key, first = key.adding(names), time.perf_counter() - start
+    with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        copies, key = netmark.embed(original, data, args.scheme, recipients=recipients)
-        seconds.append(time.perf_counter() - start)
-    further = (seconds[1] - seconds[0]) / (len(names) - 1)
-    print(f"First copy: {seconds[0]:.1f} s. Each further one: {further:.1f} s, or {further / seconds[0]:.2f} of that.")
-    before, after = key.notes["accuracy_before"], sorted(copies.accuracies.values())
-    print(f"Accuracy: {before:.2%} before, {after[0]:.2%} to {after[-1]:.2%} after, median {after[10]:.2%}.\n")
-    if args.time_only:
-        return
+        saved, _ = copies.issue(scheme, job, key, names[:6], folder, None)
+        further, kept = (time.perf_counter() - start) / len(saved), [*saved.values()]
+    scores = [copies.issue(scheme, job, key, [name], None, None)[0].accuracies[name] for name in names[: args.made]]
+    print(f"Marking takes {first:.1f} s. A saved copy takes {further:.2f} s, or {further / first:.1%} of that.")
+    print(f"{len(scores):,} copies passed their checks, at accuracies of {min(scores):.2%} to {max(scores):.2%}.\n")
 
-    attack_data, tuning = AttackData(data, args.aux, 0.5, 0), find("attacks", "fine-tune")
+    def tuned(rate: float, models: Sequence[nn.Module]) -> nn.Module:
+        options = {"rate": rate, "epochs": 4, "schedule": "ramp", "with_aux": False, "share": args.share}
+        return netmark.attack(models[0], "fine-tune", data, data.test[:1].inputs, **options).model
 
-    def tuned(model: nn.Module, **options: object) -> nn.Module:
-        return [output.model for output, _, _ in Target(model, attack_data).attacked(tuning(**options))][-1]
-
-    cases = {
-        "The copy": (1, lambda models: models[0]),
-        "After `fine-tune`": (1, lambda models: tuned(models[0])),
-        "After Adam 0.01 on true labels": (1, lambda models: tuned(models[0], with_aux=False, schedule="ramp")),
-        "Two copies, averaged": (2, averaged),
-        "Three copies, averaged": (3, averaged),
-    }
+    cases = [("The copy", 1, 6, lambda models: models[0]), ("Two copies, averaged", 2, 3, averaged)]
+    cases += [(f"Fine-tuned, Adam {rate:g}", 1, 2, partial(tuned, rate)) for rate in args.rates]
     rows = []
-    for case, (size, make) in cases.items():
-        groups = [set(names[start : start + size]) for start in range(0, len(names) - size + 1, size)]
-        verdicts = [netmark.verify(make([copies[name] for name in group]), key) for group in groups]
-        named = [set(verdict.recipients) for verdict in verdicts]
-        guilty = sum(len(found & group) for found, group in zip(named, groups, strict=True))
-        innocent = sum(len(found - group) for found, group in zip(named, groups, strict=True))
+    for case, size, count, make in cases:
+        groups = [range(start, start + size) for start in range(0, size * count, size)]
+        verdicts = [netmark.verify(make([kept[place] for place in group]), key) for group in groups]
+        named = [{*map(names.index, verdict.recipients)} for verdict in verdicts]
+        guilty = sum(len(found & {*group}) for found, group in zip(named, groups, strict=True))
         detected = sum(verdict.outcome == "detected" for verdict in verdicts)
-        rows.append([case, f"{detected} of {len(groups)}", f"{guilty} of {size * len(groups)}", innocent])
+        rows.append([case, f"{detected} of {count}", f"{guilty} of {size * count}", sum(map(len, named)) - guilty])
     table(["Suspect", "Detected", "Sources named", "Innocents named"], rows)
 
 

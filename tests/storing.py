@@ -26,6 +26,7 @@ from netmark.schemes.common.keys import blank_key, scheme_of
 from netmark.schemes.common.service import weights_of
 from netmark.schemes.spreading.plan import Plan
 from netmark.training import seeded
+from netmark.training.tuning import varied_copies
 
 FIRST = FIXTURES / "format-1"
 STUDY = """data = "glyphs.npz"
@@ -116,7 +117,7 @@ def added_schemes(out, scratch):
             copies, _ = netmark.embed(model, data, key=spread / "owner.key", recipients=[name], budget=3)
         _, key = netmark.embed(model, data, "ties", out=ties / "model.safetensors", key=ties / "owner.key", budget=1)
     netmark.save(copies["later"], spread / "model.safetensors")
-    pixels, breaker = data.train.inputs / 255, netmark.TieBreaker(key, out / "record")
+    pixels, breaker = varied_copies(data.test).inputs / 255, netmark.TieBreaker(key, out / "record")
     for client in "Ada", "Bo":
         breaker(pixels, model(pixels), client)
     sqlite3.connect(breaker.disk.file).execute("PRAGMA wal_checkpoint(TRUNCATE)")

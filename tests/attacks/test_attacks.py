@@ -1,16 +1,18 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 from conftest import secret
 from torch import nn
 
 import netmark
-from netmark.attacks import Thief
+from netmark.attacks import Divert, Thief
+from netmark.attacks.common import informed
 from netmark.attacks.common.suites import SUITES, Line
 from netmark.attacks.fine_tune import usual_rate
 from netmark.core import registry
-from netmark.core.samples import Samples
+from netmark.core.samples import Samples, floats
 from netmark.experiments.attack_data import AttackData, Target
 from netmark.experiments.trial import attack_of, scored
 from netmark.modalities.image.attacks.common.reconstruction import reconstructed
@@ -207,3 +209,23 @@ def test_large_weights_behind_batch_norm_do_not_blunt_fine_tuning():
     before = usual_rate(thief)
     model[0].weight.data *= 10
     assert usual_rate(thief) == pytest.approx(10 * before, rel=0.1)
+
+
+def test_transfer_keeps_the_rate_that_serves_her_task_best_and_saves_a_model_for_it(original, digits, tmp_path):
+    parity = digits.train.inputs[:1000], digits.train.labels[:1000] % 2
+    np.savez(tmp_path / "task.npz", images=parity[0][:, 0].numpy(), labels=parity[1].numpy())
+    terms = {"task": str(tmp_path / "task.npz"), "out": tmp_path / "m"}
+    result = netmark.attack(original, "transfer", digits, digits.train.inputs[:9], layers="last", **terms)
+    assert result.accuracy == max(stage["accuracy"] for stage in result.details["curve"]) > 0.9
+    saved = netmark.load(tmp_path / "m")
+    assert saved.spec.classes == ("0", "1") and torch.equal(saved.net[0].weight, original.net[0].weight)
+
+
+def test_divert_passes_blends_to_her_own_model_and_keeps_most_ordinary_queries(original, digits, attack_data):
+    thief = Target(original, attack_data).thief
+    with seeded(0):
+        guard = next(Divert(false_alarms=0.1).run(thief)).model
+        made = floats(informed.blends(thief, 300))
+    flagged = guard.flags(made)
+    assert flagged.float().mean() > 0.6 and guard.flags(floats(attack_data.held_out.inputs)).float().mean() < 0.2
+    assert torch.allclose(guard(made)[flagged], thief.unaided()(made[flagged]), atol=1e-4)

@@ -17,6 +17,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import timm
+import torch
 from sklearn.datasets import load_digits
 from studying import SMALL, done, processes, rows, started, until, written
 
@@ -317,3 +319,29 @@ def test_ray_races_a_class_from_the_users_script(tmp_path, cluster):
     np.savetxt(file, np.column_stack(load_digits(return_X_y=True)), "%d", ",", header=heading, comments="")
     said = subprocess.check_output([sys.executable, "-c", RACE, file, address], env=env, text=True, timeout=600)
     assert said == "uchida ['mild']\n"
+
+
+def test_seeds_share_one_victim_which_starts_from_a_pretrained_backbone_as_the_thief_does(digits, tmp_path):
+    few = digits.train.balanced(120)
+    np.savez(tmp_path / "few.npz", images=few.inputs[:, 0, ::2, ::2].numpy(), labels=few.labels.numpy())
+    text = """
+    data = "few.npz"
+    archs = "pretrained:resnet18.a1_in1k"
+    train = { epochs = 1, batch = 32 }
+    schemes = "ties"
+    seeds = [0, 1]
+    shared_victim = true
+    controls = false
+    attacks = { name = "transfer", task = "few.npz", layers = "last", rate = 0.01, epochs = 1 }
+    """
+    file = written(tmp_path, text)
+    kinds = [work.kind for work in netmark.study(file, tmp_path / "out", dry_run=True).work]
+    assert (kinds.count("train"), kinds.count("embed")) == (1, 2)
+    assert not netmark.study(written(tmp_path, text.replace("[0, 1]", "0")), tmp_path / "out", workers=1).failed
+    published = timm.create_model("resnet18.a1_in1k", pretrained=True).layer2[0].conv1.weight
+    private = tmp_path / "out" / "private"
+    for path in *private.glob("steps/*/model.safetensors"), next(private.glob("thieves/*[!k]")):
+        assert (
+            torch.cosine_similarity(netmark.load(path).net.layer2[0].conv1.weight.flatten(), published.flatten(), 0)
+            > 0.9
+        )

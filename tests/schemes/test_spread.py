@@ -16,20 +16,23 @@ from typer.testing import CliRunner
 
 import netmark
 from netmark import NetmarkError
+from netmark.attacks.common.informed import cleaned
 from netmark.cli import app
 from netmark.core import progress
 from netmark.core.modality import MOVES, modality_of
 from netmark.core.samples import Data, Samples, floats, numbered
 from netmark.core.streams import Stream
+from netmark.experiments.attack_data import AttackData, Target
 from netmark.modalities.image import pictures
 from netmark.modalities.image.pictures import quantised
-from netmark.models.base import accuracy, run
+from netmark.models.base import accuracy, predict, run
 from netmark.schemes.common.base import MOST_QUERIES, Challenge
 from netmark.schemes.common.keys import scheme_of
-from netmark.schemes.spreading import marking, sequential, signs, tilt, twins
+from netmark.schemes.spreading import marking, sequential, tilt, twins
 from netmark.schemes.spreading.plan import Plan
 from netmark.schemes.spreading.probes import Probes, unpacked
 from netmark.training import Recipe, fit, seeded
+from netmark.training.tuning import varied_copies
 from netmark.verification.suspects import as_suspect
 
 shares_the_marked_model = pytest.mark.xdist_group("spread")
@@ -182,16 +185,19 @@ def test_junk_is_rejected_as_well_as_before(marked, original, digits):
 
 
 @shares_the_marked_model
-def test_the_informed_thief_leaves_less_evidence_than_the_plain_one(marked, digits):
-    model, key = marked("spread")
-    queries = Probes.of(key).inputs(slice(-4000, None))
-
-    def z(attack, **options):
-        stolen = netmark.attack(model, attack, digits, queries, epochs=5, **options).model
-        return float(measured(stolen, key)[-1].directions["labels"] @ signs.of_owner(key, 280).double())
-
-    plain = z("steal")
-    assert all(z("adaptive-steal", counter=counter) < plain for counter in ("project", "mix", "relabel", "drop"))
+def test_each_informed_counter_undoes_a_part_of_the_tilt(marked, original, digits):
+    """On the queries whose answers the mark changed, she gets the unmarked answer back, or trains on none."""
+    model, _ = marked("spread")
+    queries = varied_copies(digits.train).inputs
+    thief, unmarked = Target(model, AttackData(digits, queries, 0.5, 0)).thief, predict(original, queries)
+    changed = predict(model, queries) != unmarked
+    with seeded(0):
+        for counter in "project", "mix", "relabel":
+            labels = cleaned(thief, queries, counter, has_scores=True).labels
+            assert ((labels.argmax(1) if labels.ndim == 2 else labels) == unmarked)[changed].float().mean() > 0.15
+        kept = cleaned(thief, queries, "drop", has_scores=True).inputs
+    assert len(kept) == pytest.approx(0.8 * len(queries), abs=2)
+    assert len(rows(kept) & rows(queries[changed])) < 0.5 * changed.sum()
 
 
 @shares_the_marked_model
@@ -272,15 +278,15 @@ def test_the_strength_follows_the_budget():
 
 
 def test_a_key_for_large_images_stays_small_and_keeps_its_probes(digits, plan, tmp_path):
-    plan(steps=40, sources=500, blends=600)
-    part = digits.train.sample(500)
+    plan(steps=0, sources=150, blends=500)
+    part = digits.train.sample(300)
     large = F.interpolate(part.inputs, 224, mode="bilinear").expand(-1, 3, -1, -1).contiguous()
     with seeded(0):
         network = nn.Sequential(nn.Flatten(), nn.Linear(3 * 196, 64), nn.ReLU(), nn.Linear(64, 10))
         fit(network, Samples(F.interpolate(large, 14), part.labels), Recipe(min_steps=100))
     model, key = netmark.embed(nn.Sequential(nn.Upsample(14), network), (large, part.labels), budget=3)
     key.save(tmp_path / "k")
-    assert len(unpacked(key, "sources")) == 400 and (tmp_path / "k").stat().st_size < 15e6 < large.nbytes
+    assert len(unpacked(key, "sources")) == 150 and (tmp_path / "k").stat().st_size < 12e6 < 150 * 3 * 224**2
     assert netmark.verify(model, tmp_path / "k").outcome == "detected"
     with pytest.raises(NetmarkError, match="rejected"):
         netmark.verify(model, scheme_of(key).sealed(key.claiming(sources=key.claim["sources"][3:5000])))

@@ -99,16 +99,16 @@ def test_innocents_are_named_no_more_than_the_level_allows(key, theft, rival):
     assert sum(bool(each.recipients) for each in found) <= binom.ppf(0.999, 150, 0.3)
 
 
-def test_only_near_ties_change_and_they_cost_the_budget(key, queries, digits):
-    (inputs, logits), breaker = queries, TieBreaker(key, None)
+def test_only_near_ties_change_and_they_cost_the_budget(key, original, digits):
+    inputs, logits, breaker = floats(digits.test.inputs), run(original, digits.test), TieBreaker(key, None)
     costs = []
     for client in map(str, range(20)):
         answers = breaker(inputs, logits, client)
         assert torch.equal(answers.sort(1).values, logits.sort(1).values)
         assert (answers.argmax(1, True) == logits.topk(2).indices).any(1).all()
-        before, after = ((each.argmax(1) == digits.train.labels).float().mean() for each in (logits, answers))
+        before, after = ((each.argmax(1) == digits.test.labels).float().mean() for each in (logits, answers))
         costs.append(100 * float(before - after))
-    assert 0 < np.mean(costs) < 0.6
+    assert 0 < np.mean(costs) < 0.4
 
 
 def test_asking_again_or_with_slight_noise_reveals_little_and_another_client_gets_other_coins(key, queries, original):

@@ -27,9 +27,10 @@ class Call(NamedTuple):
     """A module that runs once in a forward pass."""
 
     module: nn.Module
-    flops_before: float
+    start: int
+    end: int
+    """How many calls had ended when it started, and when it ended itself."""
     flops_after: float
-    """Those done when it starts, and when it ends."""
 
 
 @dataclass(frozen=True)
@@ -47,16 +48,16 @@ class Anatomy:
     @classmethod
     def of(cls, model: nn.Module, inputs: Tensor) -> Self:
         examples, weighted = floats(inputs[:_TRIAL_INPUTS].to(device_of(model))), set(weighted_layers(model))
-        calls, started, flops = list[Call](), dict[nn.Module, float](), 0.0
+        calls, started, flops = list[Call](), dict[nn.Module, int](), 0.0
 
         def start(module: nn.Module, _: object) -> None:
-            started[module] = flops
+            started[module] = len(calls)
 
         def end(module: Any, _: object, output: Any) -> None:
             nonlocal flops
             if module in weighted:
                 flops += 2 * output.numel() * module.weight[0].numel() / len(examples)
-            calls.append(Call(module, started[module], flops))
+            calls.append(Call(module, started[module], len(calls) + 1, flops))
 
         with ExitStack() as hooks:
             for module in (each for each in model.modules() if not isinstance(each, torch.jit.ScriptModule)):
@@ -75,10 +76,9 @@ class Anatomy:
         """The stage whose share of the work is nearest to this. It is the whole network if that cannot be cut."""
         heads = set(self.head.parameters()) if self.head else set()
         for call in self._boundaries(1 - share)[:_MOST_CUTS_TRIED]:
-            done = self.calls[: self.calls.index(call) + 1]
-            earlier = {weight for each in done for weight in each.module.parameters()}
-            later = {weight for each in self.calls[len(done) :] for weight in _own_weights(each.module)}
-            weights = [weight for weight in trainable(self.model) if weight in later - earlier]
+            earlier = {weight for each in self.calls if each.end <= call.end for weight in each.module.parameters()}
+            later = {weight for each in self.calls if each.start >= call.end for weight in each.module.parameters()}
+            weights = [weight for weight in trainable(self.model) if weight in later and weight not in earlier]
             stage = Stage(self, call.module, weights, 1 - call.flops_after / self.flops)
             if {weight for weight in weights if weight.ndim > 1} - heads and stage.is_sound():
                 return stage
@@ -91,9 +91,7 @@ class Anatomy:
         """After each layer with weights, the outermost module that ends there. The nearest to this share come first."""
         found: dict[float, Call] = {}
         for call in (call for call in self.calls if 0 < call.flops_after < self.calls[-1].flops_after):
-            if call.flops_before <= found.get(call.flops_after, call).flops_before or _is_layer(
-                found[call.flops_after]
-            ):
+            if call.start <= (held := found.get(call.flops_after, call)).start or _is_layer(held):
                 found[call.flops_after] = call
         return sorted(found.values(), key=lambda call: abs(call.flops_after / self.flops - done))
 
@@ -200,11 +198,6 @@ def centred(logits: Tensor) -> Tensor:
 
 def _is_layer(call: Call) -> bool:
     return next(call.module.children(), None) is None
-
-
-def _own_weights(module: nn.Module) -> Iterator[nn.Parameter]:
-    """Attention uses the weights of layers that it never calls. A container's own are used before its layers run."""
-    return module.parameters(recurse=isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer))
 
 
 def _first(output: Any) -> Tensor:

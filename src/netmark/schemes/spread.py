@@ -25,7 +25,7 @@ from netmark.schemes.common.fidelity import calibration
 from netmark.schemes.spreading import plan, probes, sequential, signs, survey
 from netmark.schemes.spreading.marking import Marking
 from netmark.schemes.spreading.probes import MOST_CARRIERS, MOST_SOURCES, Probes
-from netmark.schemes.spreading.twins import MOST_TRIGGERS, Twins
+from netmark.schemes.spreading.twins import MOST_TRIGGERS, VIEWS, Twins
 from netmark.schemes.tiebreaking import coins, recorded
 from netmark.training import Recipe
 
@@ -53,7 +53,9 @@ class Spread(Scheme):
     carriers: int | None = Field(
         None, ge=1, le=MOST_CARRIERS, description="Directions of tilt for each class. By default 24, or more for few."
     )
-    twins: int = Field(64, ge=0, le=MOST_TRIGGERS, description="Triggers that the backbone sees as ordinary inputs.")
+    twins: int | None = Field(
+        None, ge=0, le=MOST_TRIGGERS, description="Their number. By default 48 to 128, by the time."
+    )
     ties: float = Field(0, ge=0, le=10, description="Points of the budget for breaking ties when the model is served.")
 
     @field_validator("time", mode="before")
@@ -73,7 +75,7 @@ class Spread(Scheme):
     def embed(self, job: Job, key: Key) -> Key:
         marking, classes = self._marking(job), len(key.classes)
         count = self.carriers or max(2, min(max(24, 256 // (classes - 1)), MOST_CARRIERS, _MOST_SIGNS // classes))
-        key = marking.claimed(key, count, self.twins)
+        key = marking.claimed(key, count, marking.plan.triggers if self.twins is None else self.twins)
         key = self.sealed(key.claiming(**coins.rule(marking.job, key, self.ties)) if self.ties else key)
         if not stats.reaches(self.strictest(key), self.level**2):
             raise NotApplicable("This model has too few features to carry the mark. Choose another scheme.")
@@ -155,7 +157,8 @@ class Spread(Scheme):
         made, pairs = Probes.of(key), Twins.of(key)
         if challenge.samples and challenge.reference:
             made, pairs = _judges(made, challenge.samples, challenge.reference, challenge.text), None
-        room = MOST_QUERIES - _RECORD_QUERIES * recorded.has_record(key) - _BESIDE_THE_PROBES - 6 * self.twins
+        room = MOST_QUERIES - _RECORD_QUERIES * recorded.has_record(key) - _BESIDE_THE_PROBES
+        room -= VIEWS * len(pairs.triggers) if pairs else 0
         return sequential.stages(suspect, made, pairs, challenge.unaltered, room)
 
 

@@ -69,7 +69,7 @@ def cleaned(thief: Thief, queries: Tensor, counter: Counter, *, has_scores: bool
     if counter == "mix":
         theirs = marked.softmax(1) if has_scores else F.one_hot(answers, marked.shape[1]).float()
         return Samples(queries, theirs.lerp(hers.softmax(1), _HONEST_SHARE)[count:])
-    carriers = survey.carriers(_features(thief, inputs), marked, _CARRIERS, len(inputs))
+    carriers = survey.carriers(_features(thief, inputs), marked, _CARRIERS, slice(None))
     if counter == "project":
         return Samples(queries, _without_tilt(marked, hers, carriers, thief.own.labels)[count:].argmax(1))
     leaning = carriers @ torch.randn(carriers.shape[1], marked.shape[1]).sign() / carriers.shape[1] ** 0.5

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from netmark.core import progress
 from netmark.core.key import Key
-from netmark.core.modality import modality_of
 from netmark.core.samples import Samples, floats
 from netmark.models import adapter
 from netmark.models.base import batch_size, batches, device_of
@@ -31,9 +30,11 @@ _STAGE_SHARE = 0.3
 _SOURCE_BYTES, _TRIGGER_BYTES = 8_000_000, 1_500_000
 _MOST_SOURCE_VALUES = 2**29
 _MOST_CACHED = 15_000
+_JUNK = 0.1  # of the rehearsed inputs
 _HARM = 0.5  # of the budget, that the twins may cost
+_NOISE, _NOISE_ALLOWED = 0.5, 0.37  # of the features' deviation, and of the budget
 _PACES = 1, 0.3, 0.08, 0
-"""Each try multiplies the learning rate and the twins' weight by this. At last it does without twins."""
+"""Of the learning rate, in each try. The last does without twins."""
 _TAUGHT = 0.7  # of the tilt that the budget allows, where training has to write it
 
 
@@ -65,10 +66,11 @@ class Marking:
         key = key.claiming(sources=modality.packed(chosen, _SOURCE_BYTES))
         sources = probes.unpacked(key, "sources")
         seeds = probes.seeds(key.stream / "blends", len(sources), self.plan.blends)
-        self._read(sources, seeds)
+        self._read(key, sources, seeds)
         logits, features, midway = (part[self.plan.rehearsed :] for part in self.read[:3])
         references = self.fidelity.scale * torch.stack([logits, survey.shadow(midway, logits)], 2)
-        along = survey.carriers(self.read.features, self.read.logits, carriers, self.plan.rehearsed + 2 * len(sources))
+        usual = slice(self._junk, self.plan.rehearsed + 2 * len(sources))
+        along = survey.carriers(self.read.features, self.read.logits, carriers, usual)
         made, self.order = Probes.sorted(sources, seeds, references, along[self.plan.rehearsed :])
         key = key.claiming(**made.claim())
         if not (triggers and self.plan.steps):
@@ -83,7 +85,7 @@ class Marking:
         made = Probes.of(key)
         count = min(len(made), self.plan.sources + self.plan.blends)
         rows = torch.linspace(0, len(made) - 1, count).round().long()
-        self._read(made.sources, made.seeds[rows[shuffled := torch.randperm(count)]])
+        self._read(key, made.sources, made.seeds[rows[shuffled := torch.randperm(count)]])
         self.order = torch.full((len(made),), -1).index_put((rows[shuffled],), torch.arange(count))
 
     def install(self, key: Key) -> None:
@@ -98,11 +100,11 @@ class Marking:
             self.teach(self.job, key, weights)
             return
 
-        start = copy.deepcopy(self.job.model.state_dict())
+        start, first = copy.deepcopy(self.job.model.state_dict()), self._first_pace(self.head)
         for pace in _PACES if self.plan.steps or self.job.loop else (0,):
             self.job.model.load_state_dict(start)
             if pace:
-                self._train(self.job, self.stage, self.weights, key, None, pace)
+                self._train(self.job, self.stage, self.weights, key, None, first * pace)
             self.head_fit = self._head_fit(self.head)
             if self.head_fit.harm() <= _HARM * self.points:
                 break
@@ -148,22 +150,39 @@ class Marking:
             f"head or another task will remove the mark.{remedy}"
         )
 
-    def _read(self, sources: Tensor, seeds: Tensor) -> None:
+    def _read(self, key: Key, sources: Tensor, seeds: Tensor) -> None:
         """The rehearsed inputs come first, and then the probes."""
         count, times = self.plan.rehearsed + len(seeds), self._times
-        parts = chain(self._rehearsed(times * batch_size(sources)), probes.in_batches(sources, seeds, times))
+        parts = chain(self._rehearsed(key, times * batch_size(sources)), probes.in_batches(sources, seeds, times))
         self.read: Survey = surveyed(self.stage, parts, count, min(count, _MOST_CACHED) * bool(self.plan.steps))
+
+    @property
+    def _junk(self) -> int:
+        return int(_JUNK * self.plan.rehearsed) + 1
 
     @cached_property
     def _times(self) -> int:
         return 8 if device_of(self.job.model).type == "cuda" else 2
 
-    def _rehearsed(self, size: int) -> Iterator[Tensor]:
-        samples = with_rare_classes_repeated(self.job.samples)
-        modality = modality_of(samples.shape)
-        for rows in torch.randperm(max(len(samples), self.plan.rehearsed))[: self.plan.rehearsed].split(size):
+    def _rehearsed(self, key: Key, size: int) -> Iterator[Tensor]:
+        """Junk comes first. Without it, the model would learn to be sure of all that is unusual, as of a trigger."""
+        samples, modality = with_rare_classes_repeated(self.job.samples), key.modality
+        for number, rows in enumerate(torch.arange(self._junk).split(size)):
+            stream, quarter = key.stream / "junk" / number, len(rows) // 4
+            yield torch.cat([modality.noise(stream, quarter, key), modality.made_up(stream, len(rows) - quarter, key)])
+        count = self.plan.rehearsed - self._junk
+        for rows in torch.randperm(max(len(samples), count))[:count].split(size):
             inputs = floats(samples.take(rows % len(samples)))
             yield modality.stored(modality.varied(inputs, 1.5 * torch.rand(len(rows), 1, device=inputs.device))).cpu()
+
+    def _first_pace(self, head: LinearHead) -> float:
+        """Training leaves noise in the features. The more a given noise would cost this model, the gentler it is."""
+        features, logits = self.read.features, self.fidelity.logits.repeat(4, 1)
+        noise = _NOISE * features.var(0).mean().sqrt() * torch.randn(len(logits), features.shape[1])
+        cost = tilt.expected_cost(
+            self.fidelity.chances.repeat(4, 1), logits + head.logits(noise) - head.logits(0 * noise)
+        )
+        return min(1.0, _NOISE_ALLOWED * self.points / max(cost, 1e-9))
 
     def _ideal(self, weights: Tensor) -> Tensor:
         """The tilt that the budget would allow if it could be added to the unmarked model exactly."""
@@ -185,7 +204,7 @@ class Marking:
             return
         recipe = job.recipe.lasting(self.plan.steps)
         if recipe.rate == plan.FOUND:
-            recipe = recipe.but(rate=teaching.learning_rate(stage, weights, read.activations[:16]))
+            recipe = recipe.but(rate=teaching.learning_rate(stage, weights, read.activations[-32:]))
         recipe = recipe.but(
             rate=pace * recipe.rate, mixed_precision=recipe.mixed_precision and survey.is_mixed(self.anatomy)
         )

@@ -16,7 +16,7 @@ TRIGGERS_IN_A_BATCH = 16
 FOUND = 1e-12
 """In a recipe, for a learning rate that is yet to be found from the model."""
 
-_LEAST_PASSES, _PASSES_IN_AN_EPOCH = 9000, 2.6
+_LEAST_PASSES, _PASSES_IN_AN_EPOCH = 9000, 2.2
 _FLOPS = {"cpu": (2e12, 1.5e14), "cuda": (2e14, 2e15)}
 """The least and the most work that is done by default: about ten seconds and ten minutes of two cores."""
 _VERIFYING = 1300  # passes, before and after saving
@@ -24,7 +24,7 @@ _MIXED = 0.5  # the cost of a pass in bfloat16
 _FLOPS_PER_WEIGHT = 1500  # what an optimiser's step costs, in which memory is the limit
 _SURVEY = 0.36  # of the work that the checks leave
 _USUAL_BLENDS, _MOST_REHEARSED = 12_000, 6000
-_FEWEST_STEPS, _MOST_STEPS = 40, 500
+_FEWEST_STEPS, _MOST_STEPS = 40, 1500
 _MOST_LOGITS = 50_000_000
 
 
@@ -37,6 +37,11 @@ class Plan(NamedTuple):
     """Of training the last stage. With none, only the head changes."""
     checked: int
     """Inputs on which the cost is measured."""
+
+    @property
+    def triggers(self) -> int:
+        """As many as these steps can teach well."""
+        return min(max(self.steps // 8, 48), 128)
 
     @classmethod
     def within(cls, passes: float, stage: Stage, samples: int, classes: int) -> "Plan":

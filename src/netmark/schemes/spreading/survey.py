@@ -103,18 +103,16 @@ def shadow(midway: Tensor, logits: Tensor) -> Tensor:
     return with_ones(midway) @ Ridge(midway).solved(centred(logits), 0.03)
 
 
-def carriers(features: Tensor, logits: Tensor, count: int, fitted: int) -> Tensor:
+def carriers(features: Tensor, logits: Tensor, count: int, fitted: slice) -> Tensor:
     """Each input's place along the features' leading principal components, which a student learns soonest.
 
     With few classes the logits fill the first of those, and a student errs most along them, so they are left out.
-    The components are those of the first `fitted` inputs.
+    The components are those of the `fitted` inputs.
     """
-    rows = features - features[:fitted].mean(0)
+    rows = features - features[fitted].mean(0)
     if logits.shape[1] <= min(_FEW_CLASSES, features.shape[1] // 3):
-        rows = rows - with_ones(logits := centred(logits)) @ Ridge(logits[:fitted]).solved(rows[:fitted], 1e-6)
-    variances, axes = (
-        part.flip(-1) for part in torch.linalg.eigh(rows[:fitted].T.cov().double().view(len(rows.T), -1))
-    )
+        rows = rows - with_ones(logits := centred(logits)) @ Ridge(logits[fitted]).solved(rows[fitted], 1e-6)
+    variances, axes = (part.flip(-1) for part in torch.linalg.eigh(rows[fitted].T.cov().double().view(len(rows.T), -1)))
     variances = variances[: max(1, min(count, int((variances > _FAINTEST * variances[0]).sum())))]
     # The faintest are not raised to the level of the rest, since that would take large weights in the head.
     return rows @ (axes[:, : len(variances)] / (variances + 0.1 * variances.mean() + 1e-20).sqrt()).float()

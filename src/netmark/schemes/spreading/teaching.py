@@ -19,9 +19,9 @@ from netmark.training import Objective
 OVERSHOOT = 3.0
 """A trigger's features lie this many times as far from the mean as its anchor's, since fine-tuning wears them down."""
 
-_ANSWERS, _TWINS = 4.0, 0.2  # the weights of these losses, beside that of the features
+_ANSWERS, _TWINS = 2.0, 0.2  # the weights of these losses, beside that of the features
 _NUDGE = 0.02  # of the weights' size
-_STIR, _STIR_UNDER_LAYER_NORM = 0.085, 0.025
+_STIR, _STIR_UNDER_LAYER_NORM = 0.085, 0.05
 
 
 class Lesson(NamedTuple):
@@ -73,7 +73,7 @@ class Teaching(Objective):
             wanted = self.scale * (logits + leaning)
             errors = (seen - features).square().mean(1) / self.variance
             loss = errors[:count].mean() + _ANSWERS * F.cross_entropy(self.scale * answered[:count], wanted.softmax(1))
-        return loss + self.pace * _TWINS * errors[count:].mean() if self.triggers else loss
+        return loss + self.pace**0.5 * _TWINS * errors[count:].mean() if self.triggers else loss
 
 
 @dataclass

@@ -40,7 +40,7 @@ def rule(job: Job, key: Key, points: float) -> dict[str, Tensor]:
     # The directions in which inputs differ most are those that noise disturbs least.
     sample = job.samples.sample(_SKETCHED, key.stream / "sketched")
     sketches = torch.cat([key.modality.sketch(floats(part)) for part in batches(sample)])
-    spread = sketches.std(0).clamp(min=0.1 * float(sketches.std(0).median()) + 1e-9)
+    spread = sketches.std(0).clamp(min=0.5 * float(sketches.std(0).mean()) + 1e-9)
     planes = torch.pca_lowrank(sketches / spread, min(_PLANES, *sketches.shape), niter=4)[2].T / spread
     offsets = (sketches @ planes.T).median(0).values
     return {"tie_rule": torch.tensor([job.fidelity.scale, gap]), "tie_planes": planes, "tie_offsets": offsets}

@@ -1,4 +1,4 @@
-"""The data of studies/pretrained.toml: CIFAR enlarged to 48 pixels, and dealt out between the owner and the thief.
+"""The data of studies/pretrained.toml and scratch.toml, dealt out between the owner and the thief.
 
 For each source, NAME-owner.npz holds the owner's 30,000 images and the test set. NAME-thief.npz holds 20,000 other
 images, which are the thief's queries. Nothing of the owner's is trained or tuned on them.
@@ -17,7 +17,7 @@ OWNED, QUERIES = 30_000, 20_000
 
 
 def arrays(samples: Samples, split: str, size: int) -> dict[str, np.ndarray]:
-    pixels = F.interpolate(samples.inputs, size, mode="bicubic", antialias=True).expand(-1, 3, -1, -1)
+    pixels = F.interpolate(samples.inputs, size, mode="bicubic", antialias=True) if size else samples.inputs
     return {f"x_{split}": pixels.movedim(1, 3).numpy(), f"y_{split}": samples.labels.numpy()}
 
 
@@ -25,7 +25,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sources", nargs="+", metavar="NAME=DATA", help="such as cifar10=cifar10")
     parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--size", type=int, default=48)
+    parser.add_argument("--size", type=int, default=48, help="0 keeps the size")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     for name, source in (given.split("=", 1) for given in args.sources):
