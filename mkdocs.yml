@@ -48,7 +48,7 @@ nav:
   - Install: index.md
   - Tutorial: guide.md
   - concepts.md
-  - Tasks: [marking.md, tables.md, recipients.md, remote.md, evidence.md, audits.md, recommend.md, studies.md]
+  - Tasks: [marking.md, tables.md, recipients.md, ties.md, remote.md, evidence.md, audits.md, recommend.md, studies.md]
   - Reference:
       - usage.md
       - api.md

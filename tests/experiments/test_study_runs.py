@@ -341,7 +341,5 @@ def test_seeds_share_one_victim_which_starts_from_a_pretrained_backbone_as_the_t
     published = timm.create_model("resnet18.a1_in1k", pretrained=True).layer2[0].conv1.weight
     private = tmp_path / "out" / "private"
     for path in *private.glob("steps/*/model.safetensors"), next(private.glob("thieves/*[!k]")):
-        assert (
-            torch.cosine_similarity(netmark.load(path).net.layer2[0].conv1.weight.flatten(), published.flatten(), 0)
-            > 0.9
-        )
+        tuned = netmark.load(path).net.layer2[0].conv1.weight
+        assert torch.cosine_similarity(tuned.flatten(), published.flatten(), 0) > 0.9

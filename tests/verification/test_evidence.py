@@ -28,7 +28,7 @@ from netmark import NetmarkError
 from netmark.cli import app
 from netmark.modalities.image.forms import ImageForm
 from netmark.modalities.image.pictures import quantised
-from netmark.modalities.image.schemes.common import pixel_spread
+from netmark.modalities.image.schemes.common import first_spread
 from netmark.schemes.common.recipients import tracers
 from netmark.verification.evidence.commitment import checked_stamp
 
@@ -352,7 +352,7 @@ def test_a_race_on_float_images_rechecks(marked, tmp_path):
 def test_a_key_of_the_first_spread_rechecks_on_a_machine_that_rounds_differently(tmp_path, monkeypatch):
     stored = FIXTURES / "format-1/marked/spread"
     verdict = netmark.verify(stored / "model.safetensors", stored / "owner.key", evidence=tmp_path / "e")
-    monkeypatch.setattr(pixel_spread, "quantised", lambda x: quantised(x + 1e-5))
+    monkeypatch.setattr(first_spread, "quantised", lambda x: quantised(x + 1e-5))
     found = netmark.recheck(tmp_path / "e")
     assert (found.outcome, found.log10_p) == ("detected", pytest.approx(verdict.log10_p, rel=0.001))
     assert found.inexact_requests > 100

@@ -30,7 +30,8 @@ from netmark.verification.acceptance import accepted, check_saved
 
 @overload
 def embed(
-    model: formats.ModelLike | None, data: DataLike, scheme: str | Scheme | None = ..., *, recipients: Sequence[str],
+    model: formats.ModelLike | Scorer | None, data: DataLike, scheme: str | Scheme | None = ..., *,
+    recipients: Sequence[str],
     arch: formats.ArchLike | None = ..., out: files.PathLike | None = ..., key: KeyLike | None = ...,
     budget: float | None = ..., epochs: float | None = ..., seed: int = ..., recipe: str = ...,
     settings: Mapping[str, Any] | None = ..., loop: Loop | None = ..., secret: bytes | None = ..., **options: Any,

@@ -25,7 +25,7 @@ def list(kind: str, name: str | None = None) -> builtins.list[dict[str, str]]:
         NetmarkError: If the kind or the name is unknown.
 
     Examples:
-        >>> {row["name"]: row["inputs"] for row in netmark.list("schemes")}["spread"]
+        >>> {row["name"]: row["inputs"] for row in netmark.list("schemes")}["content"]
         'image'
         >>> {row["name"]: row["default"] for row in netmark.list("schemes", "noise")}["sigma"]
         '0.25'

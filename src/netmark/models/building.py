@@ -69,7 +69,7 @@ def classifier(net: nn.Module, spec: Spec) -> Classifier:
 
 def network(arch: str, shape: Shape, count: int, arguments: Details) -> nn.Module:
     """An untrained network with `count` outputs. It never imports a class, so `arch` may come from a file."""
-    library, colon, name = arch.partition(":")
+    library, colon, name = arch.replace(PRETRAINED, "timm:").partition(":")
     if colon and library in LIBRARIES:
         with explained(f"build {arch} for inputs of shape {describe(shape)}"):
             net = LIBRARIES[library](name, shape, count, arguments)

@@ -19,6 +19,7 @@ from netmark.models.base import device_of, evaluating, run, tapped, weighted_lay
 from netmark.models.freezing import trainable
 
 _TRIAL_INPUTS = 3
+_FLOPS_PER_VALUE = 300
 _MOST_CUTS_TRIED = 16
 _WIDEST = 4096  # features. Least squares takes the cube of their number
 
@@ -44,19 +45,22 @@ class Anatomy:
     """The last convolution or linear layer. None in a traced or scripted model, whose layers cannot be watched."""
     flops: float
     """Of its convolutions and linear layers, for one input."""
+    work: float
+    """The same, with the cost of moving its activations, which is most of the time in a light network."""
 
     @classmethod
     def of(cls, model: nn.Module, inputs: Tensor) -> Self:
         examples, weighted = floats(inputs[:_TRIAL_INPUTS].to(device_of(model))), set(weighted_layers(model))
-        calls, started, flops = list[Call](), dict[nn.Module, int](), 0.0
+        calls, started, flops, values = list[Call](), dict[nn.Module, int](), 0.0, 0.0
 
         def start(module: nn.Module, _: object) -> None:
             started[module] = len(calls)
 
         def end(module: Any, _: object, output: Any) -> None:
-            nonlocal flops
+            nonlocal flops, values
             if module in weighted:
                 flops += 2 * output.numel() * module.weight[0].numel() / len(examples)
+                values += output.numel() / len(examples)
             calls.append(Call(module, started[module], len(calls) + 1, flops))
 
         with ExitStack() as hooks:
@@ -67,7 +71,8 @@ class Anatomy:
         times = Counter(call.module for call in calls)
         calls = [call for call in calls if times[call.module] == 1]
         head = next((call.module for call in reversed(calls) if call.module in weighted), None)
-        return cls(model, examples, calls, head, max(flops, 2.0 * sum(map(Tensor.numel, model.parameters()))))
+        flops = max(flops, 2.0 * sum(map(Tensor.numel, model.parameters())))
+        return cls(model, examples, calls, head, flops, flops + _FLOPS_PER_VALUE * values)
 
     def whole(self) -> "Stage":
         return Stage(self, None, trainable(self.model), 1.0)

@@ -65,7 +65,7 @@ class Spread(Scheme):
 
     @classmethod
     def of_key(cls, key: Key) -> type[Scheme]:
-        earlier = "netmark.modalities.image.schemes.common.pixel_spread:PixelSpread"
+        earlier = "netmark.modalities.image.schemes.common.first_spread:FirstSpread"
         return pkgutil.resolve_name(earlier) if "far" in key.options else cls
 
     def recipe(self, model: nn.Module, data: Data) -> Recipe:

@@ -55,7 +55,7 @@ SUITES = {
         ),
     ),
     "lee": Suite(
-        2,
+        3,
         (
             *_plain("fine-tune", "adaptive-fine-tune", "steal", "adaptive-steal"),
             Line("prune", "prune", {"step": 0.05, "recalibrate": True}),
@@ -73,7 +73,7 @@ _BEYOND_THE_PAPERS = (
     Line("fine-prune", "prune", {"by": "activation", "step": 0.2, "repair": 150}),
     Line("neural-cleanse", "neural-cleanse", {}),
     Line("neural laundering", "neural-cleanse", {"then": "launder"}),
-    *_plain("dehydra", "overwrite"),
+    *_plain("dehydra", "overwrite", "divert", "transfer"),
     _swept("REFIT", with_aux=True, queries=5000, epochs=3, consolidation=0.1),
     _swept("label smoothing", smoothing=0.3),
     _swept("adversarial", adversarial=0.03),
@@ -90,4 +90,4 @@ _BEYOND_THE_PAPERS = (
 )
 # Both papers prune, and only Lee et al.'s thief recalibrates.
 _LEE = (line._replace(label="prune, recalibrated") if line.label == "prune" else line for line in SUITES["lee"].lines)
-SUITES["full"] = Suite(2, (*SUITES["thesis"].lines, *_LEE, *_BEYOND_THE_PAPERS))
+SUITES["full"] = Suite(3, (*SUITES["thesis"].lines, *_LEE, *_BEYOND_THE_PAPERS))

@@ -57,7 +57,7 @@ def obstacle(name: str, data: Data, config: RaceConfig) -> str | None:
         modality_of(data.shape).require(scheme)
         if scheme.family == "weights" and config.fear != "leak":
             return "Its mark lies in the weights, which a copy trained on the model's answers does not share."
-        if scheme.family == "served" and config.fear != "extraction":
+        if scheme.family in ("served", "ties") and config.fear != "extraction":
             return "Its mark lies in the answers of a wrapper, so a leaked file has none."
         if scheme.level > LEVEL:
             return f"It may accuse an honest model with a chance of {scheme.level:g}, and the race allows {LEVEL:g}."
@@ -74,7 +74,7 @@ def caveats(name: str) -> list[str]:
     scheme: Scheme = registry.resolve("schemes", name, {})
     notes = {
         "Verifying it takes the suspect's weights: answers are not enough.": scheme.family == "weights",
-        "It marks nothing unless you serve the model through its wrapper.": scheme.family == "served",
+        "It marks nothing unless you serve the model through its wrapper.": scheme.family in ("served", "ties"),
         f"Its test is calibrated, so a false accusation has a chance of up to {scheme.level:g}, however strong the "
         "mark is.": scheme.basis == "calibrated",
         f"Survival here means p of {LEVEL:g} or less. A verdict asks for {scheme.level:g} unless you give --alpha, and "

@@ -166,7 +166,7 @@ class Entries:
     def recipes(self, data: DataSource) -> dict[str, Details]:
         for arch in self.archs.keys() - architectures().keys():
             with at(self.config.place(self.number, "archs")), torch.random.fork_rng(devices=[]):
-                network(arch.replace(PRETRAINED, "timm:"), data.shape, data.classes, {})
+                network(arch, data.shape, data.classes, {})
         return self.archs
 
     def marks(self, data: DataSource, sources: Sources) -> list[Marking]:

@@ -85,7 +85,7 @@ class Image(Modality):
         return pictures.cropped(inputs)
 
     def packed(self, inputs: Tensor, room: int) -> Tensor:
-        if inputs.nbytes <= 2 * room or inputs.shape[1] not in (1, 3):
+        if inputs.nbytes <= room or inputs.shape[1] not in (1, 3):
             return super().packed(inputs, room)
         return pictures.as_jpegs(inputs, room)
 

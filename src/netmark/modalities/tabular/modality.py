@@ -65,6 +65,11 @@ class Tabular(Modality):
             others = own.inputs.gather(0, torch.randint(len(own), rows.shape))
             return rows.where(torch.rand_like(rows) > torch.rand(len(rows), 1) / 2, others)
 
+    def pretext(self, inputs: Tensor, classes: int) -> Samples:
+        """Telling whether a row's value in the most varied column is above the mean."""
+        column = inputs[:, inputs.std(0).argmax()]
+        return Samples(inputs, (column > column.mean()).long())
+
 
 def mlp(shape: Shape, classes: int, *widths: int) -> nn.Module:
     hidden = (layer for sides in pairwise([*shape, *widths]) for layer in (nn.Linear(*sides), nn.ReLU()))

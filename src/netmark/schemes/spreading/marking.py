@@ -27,7 +27,7 @@ from netmark.schemes.spreading.twins import Twins
 from netmark.training import fit
 
 _STAGE_SHARE = 0.3
-_SOURCE_BYTES, _TRIGGER_BYTES = 8_000_000, 1_500_000
+_SOURCE_BYTES, _TRIGGER_BYTES = 7_500_000, 1_500_000
 _MOST_SOURCE_VALUES = 2**29
 _MOST_CACHED = 15_000
 _JUNK = 0.1  # of the rehearsed inputs
@@ -50,7 +50,7 @@ class Marking:
         count, mixed = len(job.data.train), survey.is_mixed(anatomy)
         passes = plan.passes_in(seconds, anatomy, mixed) if seconds else plan.usual_passes(anatomy, count)
         self.plan = Plan.within(passes, self.stage, len(job.samples), len(job.data.classes))
-        if (asked := job.recipe.steps(count)) > 1 or not (self.head or self.plan.steps):
+        if (asked := job.recipe.steps(count)) > 1 or ((job.loop or not self.head) and not self.plan.steps):
             self.plan = self.plan._replace(steps=asked if asked > 1 else 100)
         own = set(self.head.layer.parameters()) if self.head else set()
         self.weights = [weight for weight in self.stage.weights if weight not in own]

@@ -61,7 +61,7 @@ class Plan(NamedTuple):
 def usual_passes(anatomy: Anatomy, samples: int) -> float:
     """An epoch of fine-tuning, or 9,000 passes on little data, within what suits the device."""
     least, most = _FLOPS[device_of(anatomy.model).type]
-    return min(max(_LEAST_PASSES, _PASSES_IN_AN_EPOCH * samples, least / anatomy.flops), most / anatomy.flops)
+    return min(max(_LEAST_PASSES, _PASSES_IN_AN_EPOCH * samples, least / anatomy.work), most / anatomy.work)
 
 
 def passes_in(seconds: float, anatomy: Anatomy, is_mixed: bool) -> float:

@@ -70,8 +70,8 @@ class TieBreaker:
     Examples:
         >>> _, key = netmark.embed(model, "digits", "ties")
         >>> break_ties = netmark.TieBreaker(key, "record")
-        >>> pixels = netmark.load_data("digits").test.inputs / 255
-        >>> break_ties(pixels, model(pixels), "Ada").shape
+        >>> batch = netmark.load_data("digits").test.inputs / 255
+        >>> break_ties(batch, model(batch), "Ada").shape
         torch.Size([1000, 10])
     """
 

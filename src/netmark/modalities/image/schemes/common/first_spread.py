@@ -31,7 +31,7 @@ _RANDOM_SHARES = 0.002, 0.02, 0.1, 0.3, 0.6, 0.9
 _NEVER = -1e4  # the logit of a class that the suspect lacks
 
 
-class PixelSpread(Scheme):
+class FirstSpread(Scheme):
     name = "spread"
     modality = "image"
     family = "tilt"
