@@ -29,6 +29,7 @@ from netmark.experiments import executor
 from netmark.experiments.studies import execution
 from netmark.report import study as writing
 from netmark.report.study import FILES
+from netmark.training import Recipe
 
 pytestmark = pytest.mark.xdist_group("study")
 linux = pytest.mark.skipif(sys.platform != "linux", reason="finds its processes in /proc")
@@ -321,7 +322,10 @@ def test_ray_races_a_class_from_the_users_script(tmp_path, cluster):
     assert said == "uchida ['mild']\n"
 
 
-def test_seeds_share_one_victim_which_starts_from_a_pretrained_backbone_as_the_thief_does(digits, tmp_path):
+def test_seeds_share_one_victim_which_starts_from_a_pretrained_backbone_as_the_thief_does(
+    digits, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("netmark.attacks.common.own_models.recipe_for", lambda *_: Recipe())
     few = digits.train.balanced(120)
     np.savez(tmp_path / "few.npz", images=few.inputs[:, 0, ::2, ::2].numpy(), labels=few.labels.numpy())
     text = """
@@ -331,6 +335,7 @@ def test_seeds_share_one_victim_which_starts_from_a_pretrained_backbone_as_the_t
     schemes = "ties"
     seeds = [0, 1]
     shared_victim = true
+    share = 0.3
     controls = false
     attacks = { name = "transfer", task = "few.npz", layers = "last", rate = 0.01, epochs = 1 }
     """

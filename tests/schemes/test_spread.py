@@ -170,6 +170,13 @@ def test_a_suspect_with_other_classes_goes_to_the_twins_unless_it_is_merely_fed_
     _, key = marked("spread")
     verdict = netmark.verify(lambda pixels: [f"ink {int(40 * image.mean()) % 3}" for image in pixels], key)
     assert (verdict.outcome, "only the twins" in verdict.message) == ("not-detected", True)
+
+    def finer(pixels):
+        """Its labels can be matched to the key's on ordinary digits, and it has others for what it doubts."""
+        top = rival(pixels).softmax(1).max(1)
+        return [f"{'sure' if sure > 0.75 else 'odd'} {index}" for sure, index in zip(*top, strict=True)]
+
+    assert netmark.verify(finer, key).outcome == "not-detected"
     blind = copy.deepcopy(rival)
     blind.register_forward_pre_hook(lambda _, given: given[0].flip(2).transpose(2, 3).roll(9, 2))
     assert netmark.verify(blind, key).outcome == "inconclusive"

@@ -21,6 +21,8 @@ DECLINED = -1
 class Suspect(ABC):
     queries = 0
     """How many samples it has been shown."""
+    foreign = 0
+    """How many of its answers named a class that the key lacks. They are `DECLINED`, like those that named none."""
     takes_floats = True
     """Whether values outside the stored range reach the model unchanged."""
     module: nn.Module | None = None

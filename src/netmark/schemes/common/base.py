@@ -97,9 +97,6 @@ class Job:
         """For a scheme that needs a trained model, in the hands of a thief, whose job holds nothing against it."""
         return self if self.unmarked is not None else replace(self, unmarked=copy.deepcopy(self.model).eval())
 
-    def overspent(self) -> bool:
-        return bool(self.fidelity.cost(self.model).excess(self.budget, self.data.classes))
-
 
 @dataclass(frozen=True)
 class Finding:

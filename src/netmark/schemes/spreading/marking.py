@@ -29,7 +29,6 @@ from netmark.training import fit
 _STAGE_SHARE = 0.3
 _SOURCE_BYTES, _TRIGGER_BYTES = 7_500_000, 1_500_000
 _MOST_SOURCE_VALUES = 2**29
-_MOST_CACHED = 15_000
 _JUNK = 0.1  # of the rehearsed inputs
 _HARM = 0.5  # of the budget, that the twins may cost
 _NOISE, _NOISE_ALLOWED = 0.5, 0.37  # of the features' deviation, and of the budget
@@ -50,6 +49,8 @@ class Marking:
         count, mixed = len(job.data.train), survey.is_mixed(anatomy)
         passes = plan.passes_in(seconds, anatomy, mixed) if seconds else plan.usual_passes(anatomy, count)
         self.plan = Plan.within(passes, self.stage, len(job.samples), len(job.data.classes))
+        self.capacity = survey.capacity(self.stage)
+        self.plan = self.plan._replace(rehearsed=min(self.plan.rehearsed, self.capacity // 2))
         if (asked := job.recipe.steps(count)) > 1 or ((job.loop or not self.head) and not self.plan.steps):
             self.plan = self.plan._replace(steps=asked if asked > 1 else 100)
         own = set(self.head.layer.parameters()) if self.head else set()
@@ -142,7 +143,8 @@ class Marking:
         if self.plan.steps and has_twins:
             return (
                 f"Training {'the last stage' if self.stage.cut else 'all layers'} for {self.plan.steps} steps. The "
-                "tilt is made to survive stealing, and the twins a new head and fine-tuning."
+                "tilt is made to survive stealing, and the twins a new head and fine-tuning. Hard fine-tuning for "
+                "another task removes both."
             )
         remedy = " Give it more --time for that." if self.weights and not self.plan.steps else ""
         return (
@@ -154,7 +156,7 @@ class Marking:
         """The rehearsed inputs come first, and then the probes."""
         count, times = self.plan.rehearsed + len(seeds), self._times
         parts = chain(self._rehearsed(key, times * batch_size(sources)), probes.in_batches(sources, seeds, times))
-        self.read: Survey = surveyed(self.stage, parts, count, min(count, _MOST_CACHED) * bool(self.plan.steps))
+        self.read: Survey = surveyed(self.stage, parts, count, min(count, self.capacity) * bool(self.plan.steps))
 
     @property
     def _junk(self) -> int:

@@ -127,7 +127,9 @@ class _Asking:
         found = self._directions(rows)
         for look, more in (self._directions(sources) if sources else {}).items():
             found[look] = signs.unit(found.get(look, 0) + _SOURCES_WEIGHT * more)
-        return Stage(share, found, points, int(self.asked.sum()), int((self.answers != DECLINED).sum()))
+        # Classes of its own are no refusal, where the twins can judge them.
+        answered = int((self.answers != DECLINED).sum()) + (0 if points is None else self.suspect.foreign)
+        return Stage(share, found, points, int(self.asked.sum()), answered)
 
     def _directions(self, rows: slice) -> dict[str, Tensor]:
         start, end, _ = rows.indices(len(self.probes))

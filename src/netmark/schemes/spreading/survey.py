@@ -14,7 +14,7 @@ from netmark.models.base import device_of, evaluating, tapped
 from netmark.models.stages import Anatomy, Stage, centred
 from netmark.training.loop import has_bfloat16
 
-_CACHED_BYTES = 2**30
+_CACHED_BYTES, _FEWEST_CACHED, _MOST_CACHED = 2**30, 200, 15_000
 _WORTH_MIXING = 2e7  # operations in a pass, under which bfloat16 is no faster
 _MIDWAY_WIDTH = 1024
 _FEW_CLASSES = 20
@@ -29,7 +29,7 @@ class Survey(NamedTuple):
     midway: Tensor
     """Pooled activations from the middle of the network."""
     activations: Tensor
-    """What enters the last stage, for as many of the first inputs as a cache can hold."""
+    """What enters the last stage, for the first inputs."""
 
 
 def is_mixed(anatomy: Anatomy) -> bool:
@@ -41,8 +41,16 @@ def precision(anatomy: Anatomy) -> AbstractContextManager[object]:
 
 
 @torch.no_grad()
+def capacity(stage: Stage) -> int:
+    """For how many inputs a cache may hold the activations."""
+    with evaluating(stage.anatomy.model), precision(stage.anatomy):
+        size = stage.entering(stage.anatomy.examples)[2][0].nbytes
+    return max(_FEWEST_CACHED, min(_MOST_CACHED, min(_CACHED_BYTES, memory.room()) // size))
+
+
+@torch.no_grad()
 def surveyed(stage: Stage, parts: Iterable[Tensor], count: int, cached: int = 0) -> Survey:
-    """`parts` are batches of `count` stored inputs in all. The activations of up to `cached` are kept."""
+    """`parts` are batches of `count` stored inputs in all. The activations of the first `cached` are kept."""
     anatomy, middle, kept, cache, done = stage.anatomy, stage.anatomy.midway(), [], torch.empty(0), 0
     bar = progress.track(range(count), "Reading the model", count)
     with evaluating(anatomy.model), memory.recycling(), precision(anatomy), tapped([middle] if middle else []) as seen:
@@ -50,8 +58,7 @@ def surveyed(stage: Stage, parts: Iterable[Tensor], count: int, cached: int = 0)
             logits, features, activations = stage.entering(floats(part.to(anatomy.examples.device)))
             activations = activations if stage.cut else part
             if not done:
-                room = min(_CACHED_BYTES, memory.room()) // activations[0].nbytes
-                cache = activations.new_empty(min(cached, room), *activations.shape[1:], device="cpu")
+                cache = activations.new_empty(cached, *activations.shape[1:], device="cpu")
             cache[done : done + len(part)] = activations[: max(0, len(cache) - done)]
             midway = seen[middle] if middle in seen and len(seen[middle]) == len(part) else features
             kept.append((logits.cpu(), features.cpu(), _pooled(midway.float()).cpu()))

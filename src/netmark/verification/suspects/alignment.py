@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache, partial
-from itertools import cycle, filterfalse, islice
+from itertools import compress, cycle, filterfalse, islice
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -20,7 +20,7 @@ from netmark.core import stats
 from netmark.core.errors import Inconclusive
 from netmark.core.modality import modality_of
 from netmark.core.samples import Samples, floats
-from netmark.core.suspect import Suspect
+from netmark.core.suspect import DECLINED, Suspect
 from netmark.models.pairing import beyond_luck
 from netmark.verification.suspects.forms import Candidates, Form, forms_of
 from netmark.verification.suspects.labelling import Grades, Labelling, graded
@@ -87,7 +87,10 @@ class AlignedSuspect(Suspect):
         if self.oracle.first_format:
             _require_mapped(self.labelling, labels)
         leads = [math.nan if answer.lead is None else answer.lead for answer in answers]
-        return self.labelling.answers(labels), torch.tensor(leads)
+        classes = self.labelling.answers(labels)
+        unknown = Counter(compress(labels, (classes == DECLINED).tolist()))
+        self.foreign += sum(count for label, count in unknown.items() if not self.labelling.declines(label))
+        return classes, torch.tensor(leads)
 
     def kinds(self, inputs: Tensor) -> Tensor:
         labels = (self.labelling.plain(answer.label) for answer in self._answers(inputs))
