@@ -42,7 +42,7 @@ shares_the_marked_model = pytest.mark.xdist_group("spread")
 def plan(monkeypatch):
     """Fixes the work, which `time` would make depend on the machine."""
 
-    def fix(steps=200, sources=1000, blends=3000):
+    def fix(steps=250, sources=1000, blends=3000):
         def within(passes, stage, samples, classes):
             return Plan(min(samples, sources), blends, 2 * sources, steps, 2000)
 

@@ -32,8 +32,9 @@ _MOST_SOURCE_VALUES = 2**29
 _JUNK = 0.1  # of the rehearsed inputs
 _HARM = 0.5  # of the budget, that the twins may cost
 _NOISE, _NOISE_ALLOWED = 0.5, 0.37  # of the features' deviation, and of the budget
-_PACES = 1, 0.3, 0.08, 0
-"""Of the learning rate, in each try. The last does without twins."""
+_PACES = 1, 0.3, 0.08
+"""Of the learning rate, in each try."""
+_LEAST_PROGRESS = 30  # steps at the full rate, under which twins do not take
 _TAUGHT = 0.7  # of the tilt that the budget allows, where training has to write it
 
 
@@ -61,7 +62,6 @@ class Marking:
 
     def claimed(self, key: Key, carriers: int, triggers: int) -> Key:
         """The key with its probes, carriers and twins: all that is fixed before the signs and anchors are drawn."""
-        progress.note(self._forecast(bool(triggers)))
         modality, count = key.modality, min(self.plan.sources, _MOST_SOURCE_VALUES // math.prod(key.shape))
         chosen = self.job.samples.sample(max(2, count), key.stream / "sources").inputs.cpu()
         key = key.claiming(sources=modality.packed(chosen, _SOURCE_BYTES))
@@ -74,7 +74,10 @@ class Marking:
         along = survey.carriers(self.read.features, self.read.logits, carriers, usual)
         made, self.order = Probes.sorted(sources, seeds, references, along[self.plan.rehearsed :])
         key = key.claiming(**made.claim())
-        if not (triggers and self.plan.steps):
+        if not triggers:
+            self.paces = []
+        progress.note(self._forecast(bool(triggers)))
+        if not self.paces:
             return key
         rows = torch.from_numpy((key.stream / "triggers").integers(len(self.job.samples), triggers))
         crops = [modality.stored(modality.cropped(floats(part))).cpu() for part in batches(self.job.samples[rows])]
@@ -101,15 +104,15 @@ class Marking:
             self.teach(self.job, key, weights)
             return
 
-        start, first = copy.deepcopy(self.job.model.state_dict()), self._first_pace(self.head)
-        for pace in _PACES if self.plan.steps or self.job.loop else (0,):
+        start = copy.deepcopy(self.job.model.state_dict())
+        for pace in *(self.paces if Twins.of(key) else ()), 0:
             self.job.model.load_state_dict(start)
             if pace:
-                self._train(self.job, self.stage, self.weights, key, None, first * pace)
-            self.head_fit = self._head_fit(self.head)
-            if self.head_fit.harm() <= _HARM * self.points:
+                self._train(self.job, self.stage, self.weights, key, None, pace)
+            self.head_fit = self._head_fit(self.head, trained=bool(pace))
+            if not pace or self.head_fit.harm() <= _HARM * self.points:
                 break
-            progress.note("The twins cost too much accuracy. Starting again more gently.")
+            progress.note("The twins cost too much accuracy. Starting again more gently, or without them.")
         self.plain_head = copy.deepcopy(self.head.layer.state_dict())
         self.head.add(self.head_fit.change(weights, self.points, key.classes)[0])
 
@@ -139,14 +142,14 @@ class Marking:
             if not self.fidelity.cost(job.model).excess(self.points, key.classes):
                 break
 
-    def _forecast(self, has_twins: bool) -> str:
-        if self.plan.steps and has_twins:
+    def _forecast(self, wants_twins: bool) -> str:
+        if self.paces:
             return (
                 f"Training {'the last stage' if self.stage.cut else 'all layers'} for {self.plan.steps} steps. The "
                 "tilt is made to survive stealing, and the twins a new head and fine-tuning. Hard fine-tuning for "
                 "another task removes both."
             )
-        remedy = " Give it more --time for that." if self.weights and not self.plan.steps else ""
+        remedy = " More --time or --budget may make room for them." if self.weights and wants_twins else ""
         return (
             "There will be no twins. The tilt is made to survive stealing, pruning and gentle fine-tuning, but a new "
             f"head or another task will remove the mark.{remedy}"
@@ -176,6 +179,13 @@ class Marking:
         for rows in torch.randperm(max(len(samples), count))[:count].split(size):
             inputs = floats(samples.take(rows % len(samples)))
             yield modality.stored(modality.varied(inputs, 1.5 * torch.rand(len(rows), 1, device=inputs.device))).cpu()
+
+    @cached_property
+    def paces(self) -> list[float]:
+        """The shares of the learning rate that are worth a try."""
+        first = self._first_pace(self.head) if self.head else 1.0
+        worth = (first * pace for pace in _PACES if self.job.loop or first * pace * self.plan.steps >= _LEAST_PROGRESS)
+        return [*worth] if self.plan.steps else []
 
     def _first_pace(self, head: LinearHead) -> float:
         """Training leaves noise in the features. The more a given noise would cost this model, the gentler it is."""
@@ -226,10 +236,10 @@ class Marking:
         wanted = mean + teaching.OVERSHOOT * (anchors[pairs.picks(key)] - mean)
         return Lesson(given, wanted.repeat(twins.VIEWS, 1)[: len(given)])
 
-    def _head_fit(self, head: LinearHead) -> HeadFit:
+    def _head_fit(self, head: LinearHead, trained: bool) -> HeadFit:
         adapter.round_off(self.job.model)
         read, self.features = self.read, self.read.features
-        if self.plan.steps:
+        if trained:
             self.features = survey.resurveyed(self.stage, read.activations, self._times * batch_size(self.job.samples))
         count, samples = len(self.features), self.fidelity.everything
         carriers = (with_ones(read.features[:count]) @ self.unmarked_tilt.reader)[:, :-1]
