@@ -104,7 +104,7 @@ def test_it_asks_more_only_while_the_evidence_is_unsettled(marked, original, dig
     assert (intact.outcome, copied.outcome, honest.outcome) == ("detected", "detected", "not-detected")
     assert intact.queries < 700 and intact.details["forgery"]["log2_tries"] > 36
     assert intact.queries <= copied.queries <= MOST_QUERIES
-    assert honest.queries < len(Probes.of(key)) / 2
+    assert honest.queries < 17_000 < len(Probes.of(key))
 
 
 @shares_the_marked_model
@@ -135,12 +135,12 @@ def test_copies_inherit_the_mark(marked, digits, attack, options, tmp_path):
 
 
 def with_another_task(model, digits):
-    """Tells three made-up groups of digits apart, under names of its own."""
+    """Tells five made-up groups of digits apart, under names of its own."""
     model = copy.deepcopy(model)
-    model.net[-1] = nn.Linear(84, 3)
-    model.spec = model.spec.model_copy(update={"classes": ("low", "odd", "round")})
-    groups = torch.tensor([2, 0, 0, 1, 0, 1, 2, 1, 2, 1])
-    return fit(model, digits.test.relabelled(groups[digits.test.labels]), Recipe(optimiser="adam", rate=2e-3, epochs=6))
+    model.net[-1] = nn.Linear(84, 5)
+    model.spec = model.spec.model_copy(update={"classes": tuple("vwxyz")})
+    groups = torch.tensor([2, 0, 3, 1, 4, 1, 2, 0, 3, 4])
+    return fit(model, digits.test.relabelled(groups[digits.test.labels]), Recipe(optimiser="adam", rate=1e-3, epochs=6))
 
 
 @shares_the_marked_model
@@ -148,7 +148,7 @@ def test_twins_find_a_backbone_that_does_another_task(marked, original, digits, 
     model, key = marked("spread")
     with seeded(0):
         stolen, honest = (with_another_task(each, digits) for each in (model, original))
-    assert [netmark.verify(each, key).outcome for each in (stolen, honest)] == ["detected", "not-detected"]
+    assert [netmark.verify(each, key, 1e-3).outcome for each in (stolen, honest)] == ["detected", "not-detected"]
 
     def alien(backbone):
         """A head that was never trained, with names that the key does not know."""
@@ -218,7 +218,7 @@ def test_unaltered_probes_are_images_of_the_data(marked, digits):
 @shares_the_marked_model
 def test_a_judge_can_supply_the_images_and_the_challenge(marked, original, rival, digits):
     model, key = marked("spread")
-    terms = {"images": (digits.test.inputs, digits.test.labels), "reference": rival}
+    terms = {"images": (digits.test.inputs, digits.test.labels), "reference": rival, "alpha": 1e-3}
     first, second = Recorder(model), Recorder(model)
     assert netmark.verify(first, key, challenge="one", **terms).outcome == "detected"
     assert netmark.verify(second, key, challenge="two", **terms).outcome == "detected"

@@ -19,7 +19,7 @@ from netmark.core.options import duration
 from netmark.core.samples import Data, Samples
 from netmark.core.streams import Stream
 from netmark.core.suspect import Suspect
-from netmark.models.stages import Anatomy
+from netmark.models.stages import Anatomy, centred
 from netmark.schemes.common.base import MOST_QUERIES, Challenge, Copy, Finding, Job, Scheme
 from netmark.schemes.common.fidelity import calibration
 from netmark.schemes.spreading import plan, probes, sequential, signs, survey
@@ -32,7 +32,7 @@ from netmark.training import Recipe
 _MOST_SIGNS = 8192
 _RECORD_QUERIES = 25_000
 _BESIDE_THE_PROBES = 2000  # queries for the twins' anchors, and ordinary inputs among the probes
-_CHALLENGE_PROBES = 6000
+_CHALLENGE_PROBES = 12_000
 
 
 class Spread(Scheme):
@@ -163,13 +163,22 @@ class Spread(Scheme):
 
 
 def _judges(own: Probes, samples: Samples, reference: nn.Module, text: str) -> Probes:
-    """Probes from a judge's inputs. Her model learns from the key's probes to read the carriers on hers."""
+    """Probes from a judge's inputs. The key's probes teach her model to read the carriers and the unmarked logits."""
     stream, whole = Stream(b"challenge") / text, Anatomy.of(reference, own.sources).whole()
-    known = own.seeds[:_CHALLENGE_PROBES]
-    features = survey.surveyed(whole, probes.in_batches(own.sources, known), len(known)).features
-    reader = survey.Ridge(features).solved(own.carriers[: len(known)], 1e-3)
-    chosen = samples.sample(MOST_SOURCES, stream)
+
+    def seen(sources: Tensor, seeds: Tensor) -> tuple[Tensor, Tensor]:
+        read = survey.surveyed(whole, probes.in_batches(sources, seeds), len(seeds))
+        return read.logits, torch.cat([read.features, read.midway], 1)
+
+    chosen, known = samples.sample(MOST_SOURCES, stream), own.known.at(slice(_CHALLENGE_PROBES))
     seeds = probes.seeds(stream / "blends", len(chosen), _CHALLENGE_PROBES)
-    read = survey.surveyed(whole, probes.in_batches(chosen.inputs, seeds), len(seeds))
-    references = calibration(read.logits[: len(chosen)], chosen.labels) * read.logits[..., None]
-    return Probes.sorted(chosen.inputs, seeds, references, survey.with_ones(read.features) @ reader)[0]
+    logits, features = seen(chosen.inputs, seeds)
+    # The owner's logits, where a class that the key leaves out counts as its least likely one
+    kept = known.references[..., 0].float()
+    owners = centred(kept[:, -1:].repeat(1, own.classes).scatter(1, known.likely, kept))
+    reader = survey.Ridge(seen(own.sources, own.seeds[: len(kept)])[1])
+    carriers, guessed = (
+        survey.with_ones(features) @ reader.solved(part, 1e-3) for part in (own.carriers[: len(kept)], owners)
+    )
+    references = torch.stack([guessed, calibration(logits[: len(chosen)], chosen.labels) * logits], 2)
+    return Probes.sorted(chosen.inputs, seeds, references, carriers)[0]
