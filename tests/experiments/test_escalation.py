@@ -66,7 +66,7 @@ def test_the_search_ends_as_soon_as_there_is_nothing_to_find():
 
 def test_only_attacks_with_nothing_to_raise_lack_a_strength():
     fixed = {name for name in registry.summaries("attacks") if resolved(name, {}).strength is None}
-    assert fixed == {"steal", "adaptive-steal", "ensemble", "permute", "ambiguity", "false-claim"}
+    assert fixed == {"steal", "adaptive-steal", "ensemble", "permute", "ambiguity", "false-claim", "transfer"}
     for strength in filter(None, (resolved(line.attack, line.options).strength for line in SUITES["full"].lines)):
         level = strength.between(strength.mildest, strength.strongest) or strength.mildest
         while higher := strength.above(level):

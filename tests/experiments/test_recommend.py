@@ -17,12 +17,13 @@ import netmark
 from netmark.attacks.common.suites import SUITES, Line
 from netmark.cli import app
 from netmark.core import registry
+from netmark.core.options import duration
 from netmark.core.trials import price
 from netmark.experiments import executor
 from netmark.experiments.attack_data import AttackData, Target
 from netmark.experiments.recommending import candidates, race
 from netmark.experiments.recommending.candidates import attacked
-from netmark.experiments.recommending.config import RaceConfig, command, seconds
+from netmark.experiments.recommending.config import RaceConfig, command
 from netmark.experiments.recommending.race import BadCase
 from netmark.training import Recipe, fit
 
@@ -160,7 +161,7 @@ def test_the_attacks_are_those_feared():
 
 @pytest.mark.parametrize(("typed", "meant"), [("10m", 600), (" 1H 30Min ", 5400), ("1.5 hours", 5400), (90, 90)])
 def test_budgets_as_people_type_them(typed, meant):
-    assert seconds(typed) == meant
+    assert duration(typed, "budget") == meant
 
 
 @pytest.mark.parametrize(

@@ -53,6 +53,7 @@ def transplanted(path: str, thief: Thief) -> nn.Module:
 
 _TITLE = "Training the thief's own model"
 _TUNING_RATES = 4e-3, 1e-3, 2e-4, 4e-5
+_USUAL_RATE = 2e-4
 
 
 def alone(thief: Thief, backbone: dict[str, Tensor]) -> nn.Module:
@@ -82,6 +83,6 @@ def alone(thief: Thief, backbone: dict[str, Tensor]) -> nn.Module:
             return 0.0
 
     if backbone:
-        recipe = recipe.but(optimiser="adam", batch=32, epochs=10, rate=_TUNING_RATES[2])
+        recipe = recipe.but(optimiser="adam", batch=32, epochs=10, rate=_USUAL_RATE)
         recipe = recipe.but(rate=max(_TUNING_RATES, key=promise)) if count >= 10 else recipe
     return fit(fresh(), thief.own, recipe, title=_TITLE)
