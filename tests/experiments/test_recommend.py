@@ -142,9 +142,9 @@ def test_schemes_that_cannot_serve_are_dropped_for_what_they_are(digits):
         return {name for name in registry.summaries("schemes") if candidates.obstacle(name, digits, asked)}
 
     white_box = {"uchida", "riga", "deepmarks", "deepsigns-whitebox"}
-    assert dropped(config("leak")) == {"dawn", "ipguard"}
+    assert dropped(config("leak")) == {"dawn", "ties", "ipguard"}
     assert dropped(config("extraction")) == white_box | {"ipguard"}
-    assert dropped(config("both")) == dropped(config("extraction", ["Ann"])) == white_box | {"dawn", "ipguard"}
+    assert dropped(config("both")) == dropped(config("extraction", ["Ann"])) == white_box | {"dawn", "ties", "ipguard"}
 
 
 def test_the_attacks_are_those_feared():
