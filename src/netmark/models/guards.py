@@ -108,11 +108,14 @@ class Diversion(Filter):
         return torch.stack([features @ self.direction, (features - self.centre).norm(dim=1)], 1)
 
     def flags(self, inputs: Tensor) -> Tensor:
-        return (self.oddness(self.features(inputs)) > self.thresholds).any(1)
+        return self._are_odd(self.features(inputs))
+
+    def _are_odd(self, features: Tensor) -> Tensor:
+        return (self.oddness(features) > self.thresholds).any(1)
 
     def forward(self, inputs: Tensor) -> Tensor:
         logits, features = self._seeing(inputs)
-        flagged = (self.oddness(features) > self.thresholds).any(1)
+        flagged = self._are_odd(features)
         return logits.index_put((flagged,), self.honest(inputs[flagged]).to(logits)) if flagged.any() else logits
 
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from netmark.core.errors import NetmarkError
 from netmark.core.files import PathLike
-from netmark.core.key import Key
+from netmark.core.key import Key, KeyLike, as_key
 from netmark.core.samples import describe, floats
 from netmark.models.base import batches
 from netmark.schemes.common.base import Job
@@ -75,8 +75,8 @@ class TieBreaker:
         torch.Size([1000, 10])
     """
 
-    def __init__(self, key: Key | PathLike, record: PathLike | None) -> None:
-        self.key = key = key if isinstance(key, Key) else Key.load(key)
+    def __init__(self, key: KeyLike, record: PathLike | None) -> None:
+        self.key = key = as_key(key)
         recorded.require_rule(key)
         check_rule(key)
         self.scale, self.gap = key.claim["tie_rule"].tolist()
