@@ -21,9 +21,9 @@ from netmark.core import registry
 from netmark.core.price import cheap_keys
 from netmark.core.streams import Stream
 from netmark.modalities.image import pictures
+from netmark.models.base import weights_of
 from netmark.schemes import Job
 from netmark.schemes.common.keys import blank_key, scheme_of
-from netmark.schemes.common.service import weights_of
 from netmark.schemes.spreading.plan import Plan
 from netmark.training import seeded
 from netmark.training.tuning import varied_copies

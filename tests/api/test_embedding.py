@@ -9,8 +9,7 @@ import netmark
 from netmark import NetmarkError
 from netmark.core.samples import floats
 from netmark.models import formats
-from netmark.models.base import weighted_layers
-from netmark.schemes.common.service import weights_of
+from netmark.models.base import weighted_layers, weights_of
 from netmark.training import Recipe, fit, seeded
 
 

@@ -16,10 +16,9 @@ from netmark import Key
 from netmark.core import registry
 from netmark.core.errors import KeyRejected
 from netmark.core.suspect import Suspect
-from netmark.models.base import reinitialised
+from netmark.models.base import reinitialised, weights_of
 from netmark.schemes.common.base import Challenge
 from netmark.schemes.common.keys import scheme_of
-from netmark.schemes.common.service import weights_of
 from netmark.training import seeded
 from netmark.verification.suspects import as_suspect
 

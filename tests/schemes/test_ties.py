@@ -24,9 +24,8 @@ import netmark
 from netmark import NetmarkError, TieBreaker
 from netmark.cli import app
 from netmark.core.samples import Samples, floats
-from netmark.models.base import run
+from netmark.models.base import run, weights_of
 from netmark.schemes.common.keys import scheme_of
-from netmark.schemes.common.service import weights_of
 from netmark.schemes.tiebreaking import recorded
 from netmark.schemes.tiebreaking.record import Tie, TieRecord
 from netmark.training import Recipe, fit, seeded

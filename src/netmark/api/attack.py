@@ -16,6 +16,7 @@ from netmark.models import adapter, formats
 from netmark.models.adapter import restored
 from netmark.models.base import accuracy as accuracy_on
 from netmark.models.pairing import load_pair, require_trained
+from netmark.models.wrapping import handed_back
 
 
 @dataclass(frozen=True)
@@ -85,4 +86,4 @@ def attack(
     restored(result.model)
     if out is not None:
         formats.save(result.model, out)
-    return result
+    return replace(result, model=handed_back(result.model))

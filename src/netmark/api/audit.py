@@ -18,11 +18,10 @@ from netmark.experiments.attack_data import AttackData, Target, backbone_of, mar
 from netmark.experiments.auditing import AuditTrials, unfinished
 from netmark.experiments.steps import check_workers, digest
 from netmark.experiments.trial import baseline, data_digest, tensor_digest
-from netmark.models.base import reinitialised
+from netmark.models.base import reinitialised, weights_of
 from netmark.models.formats import ArchLike, ModelLike, as_model
 from netmark.models.pairing import load_pair, require_trained
 from netmark.schemes.common.keys import scheme_of
-from netmark.schemes.common.service import weights_of
 from netmark.training import fit, seeded
 from netmark.training.tuning import recipe_for
 

@@ -17,6 +17,7 @@ from netmark.models import adapter, formats
 from netmark.models.adapter import restored
 from netmark.models.formats.assembly import origin_of
 from netmark.models.freezing import unfrozen
+from netmark.models.wrapping import Wrapped, handed_back
 from netmark.schemes import Job, Scheme
 from netmark.verification.acceptance import accept_copy, accepted
 
@@ -38,7 +39,7 @@ class Copies(Mapping[str, nn.Module]):
 
     def __getitem__(self, name: str) -> nn.Module:
         made = self.made[name]
-        return formats.load(made, arch=self.like) if isinstance(made, Path) else made
+        return handed_back(formats.load(made, arch=self.like) if isinstance(made, Path) else made)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.made)
@@ -110,5 +111,6 @@ def _saved(model: nn.Module, path: Path) -> Path:
 
 
 def _path(model: nn.Module, out: files.PathLike, name: str) -> Path:
-    """Only a bare checkpoint gets a suffix, since its library tells the format by that."""
-    return Path(out).expanduser() / (roster.file_name(name) + (formats.suffix(model) if origin_of(model) else ""))
+    """Only another library's file gets a suffix, since that library tells the format by that."""
+    is_foreign = origin_of(model) or (isinstance(model, Wrapped) and model.suffix)
+    return Path(out).expanduser() / (roster.file_name(name) + (formats.suffix(model) if is_foreign else ""))

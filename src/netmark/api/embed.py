@@ -19,6 +19,7 @@ from netmark.models.adapter import restored
 from netmark.models.description import DescriptionLike, is_pretrained
 from netmark.models.formats.modules import Function, Scorer
 from netmark.models.pairing import does_the_task, load_pair, require_trained
+from netmark.models.wrapping import handed_back
 from netmark.schemes import Scheme
 from netmark.schemes.common.base import Loop
 from netmark.schemes.common.embedding import mark, marking_recipe
@@ -154,11 +155,11 @@ def embed(
             if out is not None:
                 formats.save(marked, out)
                 check_saved(method, marked, out, Key.load(key))
-    return restored(method.served(marked if isinstance(model, nn.Module) else marked.cpu(), known)), known
+    return handed_back(restored(method.served(marked if isinstance(model, nn.Module) else marked.cpu(), known))), known
 
 
 def _as_module(model: formats.ModelLike | Scorer) -> formats.ModelLike:
-    return Function(model) if callable(model) and not isinstance(model, nn.Module) else model
+    return Function(cast(Scorer, model)) if formats.is_function(model) else cast(formats.ModelLike, model)
 
 
 def _scheme(scheme: str | Scheme | None, options: Mapping[str, Any], known: Key | None) -> Scheme:

@@ -6,11 +6,10 @@ from netmark.core import progress
 from netmark.core.errors import NetmarkError
 from netmark.core.files import PathLike
 from netmark.core.key import KeyLike, as_key
-from netmark.models.base import count_classes
+from netmark.models.base import count_classes, weights_of
 from netmark.models.formats import ArchLike, ModelLike, as_model
 from netmark.models.libraries import imported
 from netmark.schemes.common.keys import ordinary, scheme_of
-from netmark.schemes.common.service import weights_of
 from netmark.schemes.tiebreaking import recorded
 from netmark.schemes.tiebreaking.coins import TieBreaker
 

@@ -40,8 +40,6 @@ class Arch:
     arguments: tuple[Any, ...]
     recipes: dict[str, Settings]
     """`fast` is the default."""
-    rank: int
-    """How many axes its inputs have."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +56,10 @@ class Entry:
 
 def architectures() -> dict[str, Arch]:
     return _merged("ARCHS")
+
+
+def modality_of_arch(arch: str) -> str | None:
+    return next((name for name in registry.modalities() if arch in _table(name, "ARCHS")), None)
 
 
 def datasets() -> dict[str, Entry]:
@@ -86,8 +88,11 @@ def local_copy(name: str) -> Path | None:
 
 @cache
 def _merged(table: str) -> dict[str, Any]:
-    modules = (import_module(f"netmark.modalities.{name}.catalogue") for name in registry.modalities())
-    return {name: entry for module in modules for name, entry in getattr(module, table, {}).items()}
+    return {name: entry for modality in registry.modalities() for name, entry in _table(modality, table).items()}
+
+
+def _table(modality: str, table: str) -> dict[str, Any]:
+    return getattr(import_module(f"netmark.modalities.{modality}.catalogue"), table, {})
 
 
 def _plain(name: str) -> str:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Self
 
 import torch
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, TypeAdapter
 from torch import Tensor
 
 from netmark.core import files, price, roster, tensorfile
@@ -26,6 +26,7 @@ FORMAT = 2
 RECORDED = "record_"
 """Extras whose names start so hold a server's record, which grows after the key is made and committed to."""
 _STATED = "scheme", "options", "classes", "shape", "notes", "recipients", "cost"  # alike in a key and in its header
+_DETAILS = TypeAdapter[Details](Details)
 
 Side = int | range | None
 """The length of an axis: exactly this, any in a range, or any but 0."""
@@ -67,6 +68,20 @@ class Key:
     @property
     def modality(self) -> Modality:
         return modality_of(self.shape)
+
+    @cached_property
+    def details(self) -> Details:
+        """Of its inputs. See `Modality`."""
+        if "details" not in self.claim:
+            return {}
+        try:
+            return _DETAILS.validate_json(self.require("details", torch.uint8, None).numpy().tobytes())
+        except ValueError:
+            raise KeyRejected.because("it describes its inputs in a way that `embed` never does") from None
+
+    def describing(self, details: Details) -> Self:
+        written = bytearray(_DETAILS.dump_json(details))
+        return self.claiming(details=torch.frombuffer(written, dtype=torch.uint8)) if details else self
 
     @property
     def stream(self) -> Stream:

@@ -5,10 +5,12 @@ A modality is the package `netmark.modalities.NAME`, whose module `modality` hol
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
+import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, dtype, nn
 from torch.utils.data import Dataset
@@ -17,15 +19,16 @@ from netmark.core import memory, registry
 from netmark.core.errors import NetmarkError, NotApplicable
 from netmark.core.files import PathLike
 from netmark.core.options import Method
-from netmark.core.samples import Data, Samples, Shape, describe
+from netmark.core.records import Details
+from netmark.core.samples import Data, Samples, Shape, describe, floats
 from netmark.core.streams import Stream
 
 if TYPE_CHECKING:
     from netmark.core.key import Key
     from netmark.models.base import Framing, Spec
 
-DataLike: TypeAlias = Data | PathLike | Dataset[Any] | tuple[Any, Any] | NDArray[Any] | Tensor
-"""A bare array or tensor has no labels, which suits only `load_inputs` and schemes that need none."""
+DataLike: TypeAlias = Data | PathLike | Dataset[Any] | tuple[Any, Any] | NDArray[Any] | Tensor | list[Any]
+"""A bare array, tensor or list has no labels, which suits only `load_inputs` and schemes that need none."""
 
 MOVES = 81
 SLIGHT_MOVES: tuple[int, ...] = 0, 1, 9, 8, 72, 10
@@ -33,7 +36,11 @@ SLIGHT_MOVES: tuple[int, ...] = 0, 1, 9, 8, 72, 10
 
 
 class Modality(ABC):
-    """Inputs are *stored* as an API takes them, in `stored_type`. `floats` makes of them what a model takes."""
+    """Inputs are *stored* as an API takes them, in `stored_type`. `floats` makes of them what a model takes.
+
+    What their shape does not say, such as a sampling rate or a table's columns, are their *details*. Data, a model's
+    framing and a key all carry those.
+    """
 
     name: ClassVar[str]
     noun: ClassVar[str]
@@ -47,6 +54,10 @@ class Modality(ABC):
     contract: ClassVar[str]
     """What a model of the user's own must take."""
 
+    def fits(self, shape: Shape) -> bool:
+        """Whether one input of this shape is of this kind. No two modalities fit one shape."""
+        return len(shape) == self.rank
+
     def recognises(self, source: object) -> bool:
         """Whether data is of this kind, where no model says so. What no modality recognises goes to the default."""
         return False
@@ -56,16 +67,27 @@ class Modality(ABC):
         """Labelled data, made to fit a model's `shape` where that can be done."""
 
     @abstractmethod
-    def load_inputs(self, source: DataLike, shape: Shape) -> Tensor:
+    def load_inputs(self, source: DataLike, shape: Shape, details: Details) -> Tensor:
         """All the stored training inputs of a source, labelled or not."""
 
-    def load_unlabelled(self, source: DataLike, shape: Shape | None, framing: "Framing | None") -> Samples:
-        """For a source on which `load` raised `Unlabelled`. Each sample gets the label 0."""
+    def load_unlabelled(self, source: DataLike, shape: Shape | None, framing: "Framing | None") -> Data:
+        """For a source on which `load` raised `Unlabelled`: `Data.without_labels`."""
         raise NetmarkError(f"These {self.noun} have no labels. Give labelled ones.")
 
     @abstractmethod
     def stored(self, inputs: Tensor) -> Tensor:
         """The inverse of `floats`."""
+
+    def external(self, inputs: Tensor, details: Details) -> Any:
+        """Floats as a function of the user's takes them."""
+        return inputs
+
+    def internal(self, given: Any, shape: Shape, details: Details) -> Tensor:
+        """Stored inputs from a batch as users hold it, or as JSON does. Raises `ValueError` if it is no such batch."""
+        values = given.detach().cpu() if isinstance(given, Tensor) else torch.as_tensor(np.asarray(given))
+        if values.shape[1:] != shape or not values.isfinite().all():
+            raise ValueError(f"they must be arrays of finite numbers, of shape {describe(shape)}")
+        return self.stored(floats(values).float())
 
     @abstractmethod
     def normalisation(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
@@ -164,6 +186,11 @@ class Modality(ABC):
         return None
 
     @property
+    def wrappers(self) -> Any:
+        """Its `models.wrapping.Wrappers`, if it has models that do not take floats as they are."""
+        return None
+
+    @property
     def guards(self) -> Mapping[str, type[nn.Module]]:
         """What its own attacks can put in front of a model, by the name that a model's file records."""
         return {}
@@ -181,7 +208,7 @@ def modalities() -> Iterator[Modality]:
 
 def modality_of(shape: tuple[int, ...]) -> Modality:
     """For one input of this shape."""
-    return _of_rank(len(shape)) or _refuse(shape)
+    return _fitting(tuple(shape)) or _refuse(shape)
 
 
 @memory.explained("read the data")
@@ -208,7 +235,7 @@ def load_data(source: DataLike, shape: Shape | None = None, framing: "Framing | 
 
 
 @memory.explained("read the data")
-def load_unlabelled(source: DataLike, shape: Shape | None, framing: "Framing | None") -> Samples:
+def load_unlabelled(source: DataLike, shape: Shape | None, framing: "Framing | None") -> Data:
     return _of_source(source, shape).load_unlabelled(source, shape, framing)
 
 
@@ -220,8 +247,8 @@ def _of_source(source: DataLike, shape: Shape | None) -> Modality:
 
 
 @memory.explained("read the data")
-def load_inputs(source: DataLike, shape: Shape) -> Tensor:
-    return modality_of(shape).load_inputs(source, shape)
+def load_inputs(source: DataLike, shape: Shape, details: Details) -> Tensor:
+    return modality_of(shape).load_inputs(source, shape, details)
 
 
 @cache
@@ -229,9 +256,9 @@ def _named(name: str) -> Modality:
     return import_module(f"netmark.modalities.{name}.modality").MODALITY
 
 
-@cache
-def _of_rank(rank: int) -> Modality | None:
-    return next((each for each in modalities() if each.rank == rank), None)
+@lru_cache(256)
+def _fitting(shape: Shape) -> Modality | None:
+    return next((each for each in modalities() if each.fits(shape)), None)
 
 
 def _refuse(shape: tuple[int, ...]) -> Modality:

@@ -5,7 +5,7 @@ import mmap
 import os
 import weakref
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from math import prod
 from pathlib import Path
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from netmark.core.errors import NetmarkError
+from netmark.core.records import Details
 from netmark.core.streams import Stream
 
 _ROWS_PER_MAP = 16  # mapped pages count as resident, and the system maps far more around a row than the row itself
@@ -187,6 +188,15 @@ class Data:
     """False where the source has no test set. A model that came trained has then probably seen `test` too."""
     labelled: bool = True
     """False where the source has no labels, so that these are a model's own answers."""
+    details: Details = field(default_factory=dict)
+    """See `Modality`."""
+
+    @classmethod
+    def without_labels(cls, inputs: Tensor | Samples, details: Details | None = None) -> "Data":
+        """All are in `train`, with the label 0."""
+        zeros = torch.zeros(len(inputs), dtype=torch.int64)
+        samples = inputs.relabelled(zeros) if isinstance(inputs, Samples) else Samples(inputs, zeros)
+        return cls(samples, samples[:0], (), has_test=False, labelled=False, details=details or {})
 
     @classmethod
     def holding_out(cls, samples: Samples, classes: Sequence[str], name: str = "data") -> "Data":

@@ -22,12 +22,12 @@ from netmark.core.modality import DataLike, load_inputs, modality_of
 from netmark.core.records import Details, Gap
 from netmark.core.samples import Data
 from netmark.models import formats
-from netmark.models.base import accuracy, correct, run, spec_of
+from netmark.models.base import accuracy, correct, run, spec_of, weights_of
 from netmark.models.formats import weights
 from netmark.models.formats.assembly import origin_of
 from netmark.models.guards import Filter
 from netmark.schemes.common.keys import scheme_of
-from netmark.schemes.common.service import Service, weights_of
+from netmark.schemes.common.service import Service
 from netmark.training import seeded
 from netmark.verification.judge import verdict_on
 from netmark.verification.suspects import as_suspect
@@ -142,7 +142,7 @@ class AttackData:
         self.data, self.seed, modality = data, seed, modality_of(data.shape)
         own, self.held_out = data.thief_split(share)
         self.own = own.to(torch.device("cpu"))  # attacks go over these again and again, so they leave the disk
-        self.aux = modality.stand_in(self.own) if aux is None else load_inputs(aux, data.shape)
+        self.aux = modality.stand_in(self.own) if aux is None else load_inputs(aux, data.shape, data.details)
         source = (
             f"a stand-in for auxiliary data: {modality.stand_in_words}" if aux is None else "the auxiliary data given"
         )
@@ -159,7 +159,7 @@ class AttackData:
         return other
 
     def thief(self, model: nn.Module) -> Thief:
-        return Thief(model, self.own, self.aux, self.data.classes, self.data.mirrors, self.seed)
+        return Thief(model, self.own, self.aux, self.data.classes, self.data.mirrors, self.seed, self.data.details)
 
     def alone(self, like: nn.Module, backbone: Backbone | None = None, kept: Path | None = None) -> Unaided:
         """The thief's own model. The first call trains it for all attacks, unless it is `kept` in that file already."""

@@ -29,6 +29,8 @@ class Framing(Record):
     interpolation: Interpolation = "bilinear"
     rounding: Literal["even", "down"] = "even"
     """Where a crop starts that falls between two pixels: "even" in torchvision and timm, "down" in Transformers."""
+    details: Details = {}  # noqa: RUF012  # pydantic copies it
+    """For other kinds of input, what a file is made to fit. See `Modality`."""
 
     def resized(self, photo: tuple[int, int], target: tuple[int, int]) -> tuple[int, int]:
         """The height and width that a photo takes before `target` is cut from it."""
@@ -65,6 +67,8 @@ class Spec(Record):
     framing: Framing = Framing()
     arguments: Details = {}  # noqa: RUF012  # pydantic copies it
     """What the architecture's constructor takes beside the shape and the number of classes."""
+    processor: dict[str, str] = {}  # noqa: RUF012
+    """The files of its tokenizer or feature extractor, by name."""
 
 
 class Classifier(nn.Module):
@@ -92,6 +96,11 @@ def spec_of(model: nn.Module) -> Spec | None:
     """The description that a model carries, if it carries one."""
     spec = getattr(model, "spec", None)
     return spec if isinstance(spec, Spec) else None
+
+
+def weights_of(model: nn.Module) -> nn.Module:
+    """The model without a wrapper that marks its answers, if it has one."""
+    return model.get_submodule("model") if getattr(model, "marks_answers", False) else model
 
 
 def task_of(model: nn.Module) -> Task:

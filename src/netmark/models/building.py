@@ -8,7 +8,7 @@ from statistics import fmean
 import torch
 from torch import nn
 
-from netmark.core.catalogue import PRETRAINED, architectures
+from netmark.core.catalogue import PRETRAINED, architectures, modality_of_arch
 from netmark.core.errors import NetmarkError, first_line, listed, unknown
 from netmark.core.modality import modality_of
 from netmark.core.records import Details
@@ -16,6 +16,7 @@ from netmark.core.samples import Data, Shape, describe, floats
 from netmark.models.base import Classifier, Spec, count_classes
 from netmark.models.description import Description, DescriptionLike, check_limits, read
 from netmark.models.libraries import LIBRARIES, explained, from_timm, timm_defaults
+from netmark.models.wrapping import wrappers_of
 
 NAMED = "timm:NAME", "pretrained:NAME", "torchvision:NAME"
 
@@ -23,12 +24,15 @@ NAMED = "timm:NAME", "pretrained:NAME", "torchvision:NAME"
 def create(arch: DescriptionLike, data: Data) -> Classifier:
     """A classifier with an untrained head. Unless `arch` says otherwise, it normalises as the data suggest."""
     description = read(arch).but(classes=data.classes)
+    own, modality = is_own(description.arch), modality_of(data.shape)
+    if (created := wrappers_of(modality).created(description, data)) is not None:
+        return created
     if description.arch.startswith(PRETRAINED):
         return _pretrained(description, data)
-    own, modality = is_own(description.arch), modality_of(data.shape)
     if description.size is None:
         mean, std = modality.normalisation(floats(data.train.sample(1000).inputs))
-        fields = description.model_dump(include={"arch", "arguments", "classes"}) | {"framing": description.framing}
+        fields = description.model_dump(include={"arch", "arguments", "classes"})
+        fields["framing"] = description.framing.model_copy(update={"details": data.details})
         check_limits(spec := Spec(shape=data.shape, mean=mean.tolist(), std=std.tolist(), **fields))
     else:
         spec = description.spec(len(data.classes))
@@ -59,7 +63,16 @@ def _pretrained(description: Description, data: Data) -> Classifier:
     return classifier(net.to(memory_format=torch.channels_last), spec)
 
 
+def built_if_known(spec: Spec, outputs: int | None) -> Classifier | None:
+    """None for a class of the user's own."""
+    if spec.arch in architectures() or spec.arch.partition(":")[0] in LIBRARIES:
+        return build(spec, outputs)
+    return wrappers_of(modality_of(spec.shape)).built(spec, outputs)
+
+
 def build(spec: Spec, outputs: int | None = None) -> Classifier:
+    if (built := wrappers_of(modality_of(spec.shape)).built(spec, outputs)) is not None:
+        return built
     return classifier(network(spec.arch, spec.shape, outputs or len(spec.classes), spec.arguments), spec)
 
 
@@ -76,8 +89,8 @@ def network(arch: str, shape: Shape, count: int, arguments: Details) -> nn.Modul
     elif known := architectures().get(arch):
         if arguments:
             raise NetmarkError(f"{arch} takes no arguments. Remove them, or name a library, as in torchvision:NAME.")
-        if known.rank != len(shape):
-            fitting = listed([name for name, other in architectures().items() if other.rank == len(shape)])
+        if modality_of_arch(arch) != (kind := modality_of(shape).name):
+            fitting = listed([name for name in architectures() if modality_of_arch(name) == kind])
             raise NetmarkError(f"{arch} does not take {modality_of(shape).noun}. Choose from: {fitting}.")
         net = pkgutil.resolve_name(known.builder)(shape, count, *known.arguments)
     else:

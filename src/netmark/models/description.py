@@ -51,6 +51,8 @@ class Description(Options):
     @classmethod
     def _usual_spelling(cls, arch: str) -> str:
         library, colon, name = (part.strip() for part in arch.partition(":"))
+        if "/" in arch:  # a folder, or a name on the hub
+            return f"{library.lower()}:{name}" if library.lower() == "pretrained" else arch
         if library.lower() in ("timm", "pretrained", "torchvision", "torchvision.models"):
             return f"{library.removesuffix('.models')}:{name}".lower()
         return f"{library}:{name}" if colon else arch.lower()
@@ -84,7 +86,8 @@ class Description(Options):
             raise NetmarkError(
                 f"The model takes {spec.shape[0]:,} channels, and the limit is {MAX_CHANNELS}. Check it."
             )
-        fields = spec.model_dump(exclude={"shape", "framing"}) | spec.framing.model_dump()
+        fields = spec.model_dump(exclude={"shape", "framing", "processor"})
+        fields |= spec.framing.model_dump(exclude={"details"})
         for name in ("mean", "std"):
             fields[name] *= spec.shape[0] // (len(fields[name]) or 1)
         return cls.parse(fields | {"size": spec.shape[1:]})
@@ -135,7 +138,7 @@ def check_limits(spec: Spec) -> None:
     check_classes(len(spec.classes))
     if len(spec.shape) == 3:
         Description.of(spec)
-    elif not (len(spec.shape) == 1 and len(spec.mean) == len(spec.std) in (1, spec.shape[0])):
+    elif not (spec.shape and len(spec.mean) == len(spec.std) in (1, spec.shape[0])):
         raise NetmarkError("The model's normalisation does not fit its inputs. Restore its file from a copy.")
 
 

@@ -15,6 +15,8 @@ from netmark.core.errors import NetmarkError, first_line, unknown
 from netmark.core.records import Details
 from netmark.core.samples import Shape
 
+IMAGES = "IMAGE_CLASSIFICATION"
+
 _LOADING = ("pretrained", "checkpoint_path", "cache_dir", "weights", "model_name", "device", "features_only")
 # These choose code or files, such as attention kernels on the hub, and do not change what the network computes.
 _RUNTIME = ("_implementation", "fusion_config", "transformers_weights", "custom_pipelines", "return_dict", "dtype")
@@ -79,28 +81,31 @@ def from_transformers(name: str, shape: Shape, count: int, arguments: Details) -
     return kind(config).to(torch.float32)
 
 
-def transformers_class(settings: dict[str, Any]) -> tuple[Any, Any]:
+def is_transformers(net: object) -> bool:
+    return any(kind.__module__ == "transformers.modeling_utils" for kind in type(net).__mro__)
+
+
+def transformers_class(settings: dict[str, Any], head: str = IMAGES) -> tuple[Any, Any]:
     """The classifier's class and configuration, from the fields of a config.json."""
     transformers = imported("transformers")
-    name, known = settings.get("model_type"), transformers_classifiers()
+    name, known = settings.get("model_type"), transformers_classifiers(head)
     if settings.get("auto_map"):
         raise NetmarkError("The model brings its own code, which netmark never runs. Load it in Python and pass it.")
     if name not in known:
-        raise NetmarkError(f"Transformers has no image classifier of the type '{name}'. Give an image classifier.")
+        raise NetmarkError(f"Transformers has no such classifier of the type '{name}'. Give a classifier.")
     if settings.get("quantization_config"):
         raise NetmarkError("The model is quantised. Give the model as it was before quantising.")
     if (problem := settings.get("problem_type")) not in (None, "single_label_classification"):
-        raise NetmarkError(f"The model's problem_type is {problem}. netmark needs one class for each image.")
+        raise NetmarkError(f"The model's problem_type is {problem}. netmark needs one class for each input.")
     names = [known[name]] if isinstance(known[name], str) else known[name]
     chosen = next((kind for kind in names if kind in (settings.get("architectures") or ())), names[0])
     return getattr(transformers, chosen), transformers.CONFIG_MAPPING[name].from_dict(_inert(settings))
 
 
-def transformers_classifiers() -> dict[Any, Any]:
+def transformers_classifiers(head: str = IMAGES) -> dict[Any, Any]:
     """Model types and their classes' names, less those that build other models from their configuration."""
     imported("transformers")
-    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING_NAMES as names
-
+    names = getattr(import_module("transformers.models.auto.modeling_auto"), f"MODEL_FOR_{head}_MAPPING_NAMES")
     return {name: kinds for name, kinds in names.items() if name not in ("timm_wrapper", "shieldgemma2")}
 
 

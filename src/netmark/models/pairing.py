@@ -13,8 +13,11 @@ from netmark.core.errors import NetmarkError, Unlabelled, listed
 from netmark.core.labelmap import natural, plain, positions
 from netmark.core.modality import DataLike, load_data, load_unlabelled, modality_of
 from netmark.core.samples import NEW_CLASS, Data, Samples, numbered
+from netmark.models.adapter import adapted
 from netmark.models.base import count_classes, predict, spec_of
 from netmark.models.formats import ArchLike, ModelLike, as_model
+from netmark.models.formats.modules import Function
+from netmark.models.wrapping import wrappers_of
 
 Order = tuple[int, ...]
 """For each of the data's classes, the model's output."""
@@ -35,7 +38,9 @@ def load_pair(
     except Unlabelled:
         if needs_labels:
             raise
-        return module, _labelled_by(module, load_unlabelled(data, shape, framing))
+        loaded = load_unlabelled(data, shape, framing)
+        return (module := _fed(module, loaded)), _labelled_by(module, loaded)
+    module = _fed(module, loaded)
     classes = _classes(module, loaded.train)
     count = len(classes)
     if spec and classes == loaded.classes != numbered(count):
@@ -46,14 +51,22 @@ def load_pair(
     return module, loaded.renumbered(order, classes)
 
 
+def _fed(model: nn.Module, data: Data) -> nn.Module:
+    if isinstance(model, Function):
+        model.details = data.details
+    elif spec_of(model) is None and (fed := wrappers_of(modality_of(data.shape)).fed(model, data)) is not None:
+        return adapted(fed)
+    return model
+
+
 def _classes(model: nn.Module, samples: Samples) -> tuple[str, ...]:
     spec, count = spec_of(model), count_classes(model, samples[:2].inputs)
     return spec.classes if spec and len(spec.classes) == count else numbered(count)
 
 
-def _labelled_by(model: nn.Module, samples: Samples) -> Data:
+def _labelled_by(model: nn.Module, data: Data) -> Data:
     """Refuses samples that leave most of the model's classes out, since a mark could harm those unseen."""
-    classes, noun = _classes(model, samples), modality_of(samples.shape).noun
+    samples, classes, noun = data.train, _classes(model, data.train), modality_of(data.shape).noun
     if len(samples) < _FEWEST_UNLABELLED:
         raise NetmarkError(f"{len(samples)} {noun} without labels are too few. Give at least {_FEWEST_UNLABELLED}.")
     progress.note(f"The {noun} have no labels, so the model's own answers stand in for them")
@@ -65,7 +78,7 @@ def _labelled_by(model: nn.Module, samples: Samples) -> Data:
             f"The model answers these {len(samples):,} {noun} with only {seen:,} of its {len(classes):,} classes. "
             f"Give {noun} like those that it is used on, or check its preprocessing."
         )
-    return replace(Data.holding_out(samples.relabelled(answers), classes), labelled=False)
+    return replace(Data.holding_out(samples.relabelled(answers), classes), labelled=False, details=data.details)
 
 
 def does_the_task(model: nn.Module, data: Data) -> bool:

@@ -27,7 +27,7 @@ def own_or_generated(source: str | None, count: int, key: Key) -> Tensor:
     """`count` different inputs, chosen by the key from `source` or else generated from it."""
     if source is None:
         return key.modality.made_up(key.stream / "pictures", count, key)
-    inputs = load_inputs(source, key.shape)
+    inputs = load_inputs(source, key.shape, key.details)
     distinct = inputs[(key.stream / "pictures").permutation(len(inputs))[: 2 * count]].unique(dim=0)
     if len(distinct) < count:
         found = f"{len(distinct)} different {key.modality.noun}"

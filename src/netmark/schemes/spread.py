@@ -89,7 +89,8 @@ class Spread(Scheme):
     def _marking(self, job: Job) -> Marking:
         if self.ties >= job.budget:
             raise NetmarkError(f"The option ties takes {self.ties:g} points of a budget of {job.budget:g}. Raise that.")
-        job.shared[Marking] = marking = Marking(job, self.time, job.budget - self.ties)
+        kind = getattr(job.model, "netmark_marking", Marking)  # a model without gradients brings its own
+        job.shared[Marking] = marking = kind(job, self.time, job.budget - self.ties)
         return marking
 
     def quick_copy(self, job: Job, key: Key, name: str) -> Copy | None:

@@ -38,8 +38,8 @@ class Ties(Scheme):
         served, modality, sample = TiedModel(job.model, key), key.modality, job.samples.sample(2000, key.stream / "own")
         for _ in range(_MOST_TRIED // len(sample) + 1):
             for part in batches(sample):  # blends of two are often ties
-                inputs = floats(part)
-                run(served, modality.stored(modality.varied(inputs).lerp(inputs.roll(1, 0), 0.5 * torch.rand(()))))
+                varied, shares = modality.stored(modality.varied(floats(part))), torch.randint(128, 257, (len(part),))
+                run(served, modality.blended(varied, part.roll(1, 0), shares))
                 if len(served.record) >= _OWN_RECORD:
                     return self.sealed(served.evidence())
         raise NetmarkError("The model is almost never torn between two answers. Raise the budget, or use spread.")

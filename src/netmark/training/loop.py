@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from netmark.core import progress
-from netmark.core.errors import Diverged
+from netmark.core.errors import Diverged, NotApplicable
 from netmark.core.memory import recycling
 from netmark.core.modality import modality_of
 from netmark.core.samples import Samples, floats
 from netmark.models.adapter import is_plain
 from netmark.models.base import M, device_of, run, task_of
+from netmark.models.wrapping import Wrapped
 from netmark.training.checkpoints import Checkpoint
 from netmark.training.objective import Objective
 from netmark.training.optimiser import Optimiser
@@ -34,6 +35,12 @@ def epochs(
     model: nn.Module, samples: Samples, recipe: Recipe, objective: Objective | None = None, title: str = "Training"
 ) -> Iterator[int]:
     """Train `model` in place, pausing after each epoch with the model in eval mode."""
+    if isinstance(model, Wrapped) and model.learns_by_itself:
+        if objective is not None:
+            raise NotApplicable("This method trains by gradients, and this model has none. Choose another.")
+        model.learn(samples)
+        yield 1
+        return
     objective = objective or Objective()
     objective.task, objective.smoothing, modality = task_of(model), recipe.smoothing, modality_of(samples.shape)
     validation = None

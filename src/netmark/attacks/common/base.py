@@ -76,6 +76,8 @@ class Thief:
     classes: tuple[str, ...]
     mirrors: bool
     seed: int
+    details: Details = field(default_factory=dict)
+    """Of her samples."""
     allowance: Callable[[], float] = lambda: AFFORDABLE_POINTS
     """The points of accuracy that she can lose before the theft is worthless."""
     unaided: Callable[[], nn.Module] = _none
@@ -89,7 +91,8 @@ class Thief:
     @property
     def data(self) -> Data:
         """Her labelled samples, for code that wants a data set."""
-        return Data(self.own, self.own, self.classes, f"the thief's {self.modality.noun}", self.mirrors)
+        name = f"the thief's {self.modality.noun}"
+        return Data(self.own, self.own, self.classes, name, self.mirrors, details=self.details)
 
     @property
     def modality(self) -> Modality:

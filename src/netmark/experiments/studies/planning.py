@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from pydantic import JsonValue
+from pydantic import Field, JsonValue
 
 from netmark.attacks.common.chain import resolved
 from netmark.attacks.common.suites import SUITES, Line
@@ -43,6 +43,7 @@ class DataSource(Record):
     test: int
     shape: tuple[int, ...]
     classes: int
+    details: Details = Field({}, exclude=True)
 
     @property
     def noun(self) -> str:
@@ -74,11 +75,11 @@ class Sources:
         self.pointed, self.used = pointed, set[str]()
         self.found: dict[tuple[str, Shape | None], DataSource] = {}
 
-    def get(self, name: str, shape: Shape | None = None) -> DataSource:
-        """Labelled data or, with the `shape` that they must take, plain samples."""
+    def get(self, name: str, like: DataSource | None = None) -> DataSource:
+        """Labelled data, or plain samples in the form of those that they are to be `like`."""
         self.used.add(name := _plain(name))
-        if (name, shape) not in self.found:
-            self.found[name, shape] = self._read(name, shape)
+        if (name, shape := like and like.shape) not in self.found:
+            self.found[name, shape] = self._read(name, shape, like.details if like else {})
         return self.found[name, shape]
 
     def watched(self) -> list[str]:
@@ -93,7 +94,7 @@ class Sources:
     def _seen(self, name: str, shape: Shape | None) -> Path:
         return self.folder.private / "data" / f"{name}{describe(shape or ())}.json"
 
-    def _read(self, name: str, shape: Shape | None) -> DataSource:
+    def _read(self, name: str, shape: Shape | None, details: Details) -> DataSource:
         where = self.paths.get(name) or _located(name, self.home)
         if where not in datasets() and not Path(where).exists():
             mistake = unknown("data set", name, [*datasets(), *self.paths]) if name not in self.paths else ""
@@ -108,13 +109,15 @@ class Sources:
         else:
             progress.note(f"Reading {name}")
             if shape:
-                inputs = load_inputs(where, shape)
+                inputs = load_inputs(where, shape, details)
                 train, test, own, classes, content = len(inputs), 0, shape, 0, tensor_digest(inputs)
             else:
                 data = load_data(where)
                 train, test, own, classes = len(data.train), len(data.test), data.shape, len(data.classes)
-                content = data_digest(data)
-        return DataSource(name=shown, where=where, digest=content, train=train, test=test, shape=own, classes=classes)
+                content, details = data_digest(data), data.details
+        return DataSource(
+            name=shown, where=where, digest=content, train=train, test=test, shape=own, classes=classes, details=details
+        )
 
 
 def _published(name: str) -> tuple[int, int, Shape, int] | None:
@@ -178,7 +181,7 @@ class Entries:
             with at(place):
                 options, content = dict(given), {}
                 if isinstance(own := given.get(data.noun), str):
-                    source = sources.get(own, data.shape)
+                    source = sources.get(own, data)
                     options[data.noun], content[data.noun] = source.where, source.digest
                 sizes = [given["size"]] if "size" in given else self.grid.sizes if "size" in kind.model_fields else []
                 for sized in [{"size": trigger_count(size, data.train)} for size in sizes] or [{}]:
@@ -264,7 +267,7 @@ class Plan:
     def _add_grid(self, named: Entries, data: DataSource) -> None:
         grid = named.grid
         with at(self.config.place(named.number, "aux")):
-            aux = self.sources.get(grid.aux, data.shape) if grid.aux else None
+            aux = self.sources.get(grid.aux, data) if grid.aux else None
         marks, recipes = named.marks(data, self.sources), named.recipes(data)
         self._counted += len(recipes) * len(grid.seeds) * len(marks) * max(1, len(named.attacks))
         with at(self.config.file):

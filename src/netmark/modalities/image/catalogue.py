@@ -23,7 +23,7 @@ _ADAM: Settings = _STEPS | {"optimiser": "adam", "rate": 1e-3, "weight_decay": 0
 
 def _arch(summary: str, function: str, arguments: tuple[object, ...], fast: Settings, thesis: Settings) -> Arch:
     builder = f"netmark.modalities.image.architectures:{function}"
-    return Arch(summary, builder, arguments, {"fast": fast, "thesis": thesis}, 3)
+    return Arch(summary, builder, arguments, {"fast": fast, "thesis": thesis})
 
 
 ARCHS = {

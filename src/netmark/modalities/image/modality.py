@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from netmark.core.key import Key
 from netmark.core.modality import DataLike, Modality
+from netmark.core.records import Details
 from netmark.core.samples import Data, Samples, Shape, floats
 from netmark.core.streams import Stream
 from netmark.modalities.image import pictures
@@ -35,15 +36,15 @@ class Image(Modality):
 
         return load_images(source, shape, framing)
 
-    def load_inputs(self, source: DataLike, shape: Shape) -> Tensor:
+    def load_inputs(self, source: DataLike, shape: Shape, details: Details) -> Tensor:
         from netmark.modalities.image.data.load import load_pixels
 
         return load_pixels(source, shape)
 
-    def load_unlabelled(self, source: DataLike, shape: Shape | None, framing: Framing | None) -> Samples:
+    def load_unlabelled(self, source: DataLike, shape: Shape | None, framing: Framing | None) -> Data:
         from netmark.modalities.image.data.load import load_unlabelled
 
-        return load_unlabelled(source, shape, framing)
+        return Data.without_labels(load_unlabelled(source, shape, framing))
 
     def stored(self, inputs: Tensor) -> Tensor:
         return pictures.quantised(inputs)

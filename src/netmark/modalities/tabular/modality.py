@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from netmark.core.errors import NetmarkError
 from netmark.core.key import Key
 from netmark.core.modality import DataLike, Modality
+from netmark.core.records import Details
 from netmark.core.samples import Data, Samples, Shape
 from netmark.core.streams import Stream
 from netmark.modalities.tabular import data
@@ -35,14 +36,14 @@ class Tabular(Modality):
         name = Path(source).name if isinstance(source, str | os.PathLike) else "data"
         return Data.holding_out(*data.labelled(*data.read(source)), name)
 
-    def load_inputs(self, source: DataLike, shape: Shape) -> Tensor:
+    def load_inputs(self, source: DataLike, shape: Shape, details: Details) -> Tensor:
         rows = source.train.inputs if isinstance(source, Data) else data.read(source)[0]
         if rows.shape[1:] != shape:
             raise NetmarkError(f"The model takes rows of {shape[0]} values. Give a table with those columns.")
         return rows
 
-    def load_unlabelled(self, source: DataLike, shape: Shape | None, framing: Framing | None) -> Samples:
-        return Samples(rows := data.read(source)[0], torch.zeros(len(rows), dtype=torch.int64))
+    def load_unlabelled(self, source: DataLike, shape: Shape | None, framing: Framing | None) -> Data:
+        return Data.without_labels(data.read(source)[0])
 
     def stored(self, inputs: Tensor) -> Tensor:
         return inputs.detach().float()

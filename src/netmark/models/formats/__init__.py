@@ -1,24 +1,33 @@
 """Models in and out. Each is saved in the format that it came in, and reading one never runs code from it."""
 
+import os
 from pathlib import Path
-from typing import cast
+from typing import Any, Protocol, cast
 
 import torch
 from torch import nn
 
 from netmark.core import files
 from netmark.core.errors import NetmarkError
-from netmark.models import adapter
+from netmark.models import adapter, wrapping
 from netmark.models.adapter import adapted, is_adapted
-from netmark.models.base import Classifier, best_device
-from netmark.models.description import DescriptionLike, read
+from netmark.models.base import Classifier, best_device, weights_of
+from netmark.models.description import Description, DescriptionLike, read
 from netmark.models.formats import checkpoints, folders, modules, native, peft_folders, weights
 from netmark.models.formats import weights as sources
 from netmark.models.formats.assembly import origin_of
+from netmark.models.wrapping import Wrapped
 
 __all__ = ["ArchLike", "ModelLike", "as_given", "as_model", "check_target", "load", "save", "suffix"]
 
-ModelLike = nn.Module | files.PathLike
+
+class Estimator(Protocol):
+    """Of scikit-learn, or of a library that follows it."""
+
+    def predict(self, inputs: Any, /) -> Any: ...
+
+
+ModelLike = nn.Module | Estimator | files.PathLike
 ArchLike = nn.Module | DescriptionLike
 
 
@@ -47,16 +56,36 @@ def load(source: ModelLike, arch: ArchLike | None = None) -> Classifier:
     """
     instance, given = (arch, read(None)) if isinstance(arch, nn.Module) else (None, read(arch))
     with torch.random.fork_rng(devices=[]):  # building a network draws weights
-        if isinstance(source, nn.Module):
-            return cast(Classifier, modules.wrap(source, given))
+        if isinstance(source, Wrapped):
+            return source
+        if not isinstance(source, str | os.PathLike):
+            return cast(Classifier, _of_object(source, given))
         found = sources.find(source)
-        if isinstance(found, sources.Folder):
-            is_adapter = found.file(peft_folders.CONFIG)
-            model = peft_folders.load(found, given, instance) if is_adapter else folders.load(found, given)
+        if isinstance(found, sources.Folder) and found.file(peft_folders.CONFIG):
+            model = peft_folders.load(found, given, instance)
+        elif (opened := wrapping.first(lambda each: each.opened(found, given))) is not None:
+            model = opened
+        elif isinstance(found, sources.Folder):
+            model = folders.load(found, given)
         else:
             stored = weights.read(found)
             model = (native if native.TAG in stored.metadata else checkpoints).load(stored, given, instance)
         return cast(Classifier, adapted(model) if instance is not None and is_adapted(instance) else model).eval()
+
+
+def _of_object(source: object, given: Description) -> nn.Module:
+    if (adopted := wrapping.first(lambda each: each.adopted(source, given))) is not None:
+        return adopted
+    if not isinstance(source, nn.Module):
+        raise NetmarkError(f"A {type(source).__name__} is no model that netmark knows. Give a module, or a path.")
+    return modules.wrap(source, given)
+
+
+def is_function(model: object) -> bool:
+    """Whether all that can be done with it is to call it."""
+    if isinstance(model, nn.Module) or not callable(model):
+        return False
+    return wrapping.first(lambda each: each.adopted(model, Description())) is None
 
 
 def as_model(model: ModelLike, arch: ArchLike | None = None) -> nn.Module:
@@ -71,7 +100,7 @@ def as_given(model: ModelLike, arch: ArchLike | None = None) -> nn.Module:
     return load(model, arch) if arch is not None or modules.needs_wrapping(model) else model
 
 
-def save(model: nn.Module, path: files.PathLike) -> None:
+def save(model: nn.Module | Estimator, path: files.PathLike) -> None:
     """Write a model atomically, in the format that it came in.
 
     Args:
@@ -90,9 +119,12 @@ def save(model: nn.Module, path: files.PathLike) -> None:
         'detected'
     """
     model = adapter.as_stored(as_given(model))
+    model = weights_of(model)
     check_target(model, path)
     origin = origin_of(model)
-    if _as_folder(model, path):
+    if isinstance(model, Wrapped) and _in_own_format(model, path):
+        model.save(path)
+    elif _as_folder(model, path):
         (peft_folders if peft_folders.holds(model) else folders).save(model, path)
     elif origin and origin.format == "checkpoint":
         checkpoints.save(model, origin, path)
@@ -102,10 +134,13 @@ def save(model: nn.Module, path: files.PathLike) -> None:
 
 def check_target(model: nn.Module, path: files.PathLike) -> None:
     """Refuse a path that `save` would fail on. Call it before long work."""
+    model = weights_of(model)
     ending = Path(path).suffix.lower()
     if ending == ".onnx":
         raise NetmarkError(f"{path} would not be ONNX. Save the model under another name, then run `netmark export`.")
-    if not _as_folder(model, path):
+    if isinstance(model, Wrapped) and _in_own_format(model, path):
+        model.check_target(path)
+    elif not _as_folder(model, path):
         files.check_target(path)
     elif ending in weights.PICKLES:
         raise NetmarkError(f"This model came as a folder and is saved as one. Leave {ending} off {path}.")
@@ -116,7 +151,13 @@ def check_target(model: nn.Module, path: files.PathLike) -> None:
 def suffix(model: nn.Module) -> str:
     """How the name of a saved copy ends: with nothing if it is a folder."""
     origin = origin_of(model)
+    if isinstance(model, Wrapped):
+        return weights.SAFETENSORS if model.suffix is None else model.suffix
     return "" if peft_folders.holds(model) else origin.suffix if origin else weights.SAFETENSORS
+
+
+def _in_own_format(model: Wrapped, path: files.PathLike) -> bool:
+    return model.suffix is not None and Path(path).suffix.lower() != weights.SAFETENSORS
 
 
 def _as_folder(model: nn.Module, path: files.PathLike) -> bool:

@@ -23,6 +23,7 @@ from netmark.models.base import Classifier, count_classes, device_of
 from netmark.models.building import classifier, construct, is_own, network
 from netmark.models.description import Description, check_classes
 from netmark.models.libraries import explained
+from netmark.models.wrapping import Wrapped
 
 MOST_TENSORS = 20_000
 SPARE_VALUES = 100_000_000
@@ -122,6 +123,8 @@ def assembled(net: nn.Module, description: Description, origin: Origin | None) -
 
 def redescribed(model: nn.Module, given: Description) -> nn.Module:
     """A model that is complete already, with any class names and preprocessing that the user states."""
+    if isinstance(model, Wrapped):
+        return model
     if isinstance(model, Classifier) and given in (Description(), Description(arch=model.spec.arch)):
         return model
     recorded = Description.of(model.spec) if isinstance(model, Classifier) else Description(arch=given.arch)

@@ -10,7 +10,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from netmark.core import files, tensorfile
-from netmark.core.errors import NetmarkError, first_line
+from netmark.core.errors import NetmarkError
 from netmark.models.base import Classifier
 from netmark.models.description import Description, check_classes
 from netmark.models.formats import timm_config, transformers_config, weights
@@ -19,8 +19,8 @@ from netmark.models.formats.checkpoints import unprefixed
 from netmark.models.formats.weights import Folder
 from netmark.models.libraries import explained
 
-_CONFIG, _WEIGHTS = "config.json", "model.safetensors"
-FILES = (_CONFIG, _WEIGHTS, transformers_config.PROCESSOR)
+CONFIG, _WEIGHTS = "config.json", "model.safetensors"
+FILES = (CONFIG, _WEIGHTS, transformers_config.PROCESSOR)
 """All that `save` writes, and so all that it may replace."""
 
 
@@ -32,12 +32,12 @@ def parts(
     folder: Folder, given: Description, adapter: dict[str, Tensor], beside: Folder
 ) -> tuple[nn.Module, Description, Origin]:
     """For the base of an adapter, also that one's weights and folder, which may bring a new head and a processor."""
-    config = folder.json(_CONFIG)
+    config = folder.json(CONFIG)
     with explained(f"load {folder.name}"):
         # A timm model that Transformers trained has both fields.
         if "architecture" in config:
             origin = Origin(format="timm", config=config, overruled=bool(given.size))
-            recorded, count, tensors = timm_config.described(config), timm_config.count(config), _tensors(folder)
+            recorded, count, tensors = timm_config.described(config), timm_config.count(config), tensors_in(folder)
             net: Any = named_net(given.over(recorded), count, tensors)
             fill(net, timm_config.converted(unprefixed(tensors, net.state_dict())[1], net), folder.name)
             if (outputs := _outputs(adapter, net.pretrained_cfg.get("classifier") or "head") or count) != count:
@@ -52,10 +52,10 @@ def parts(
                 config["num_labels"] = outputs
             description = given.over(transformers_config.described(config, processor))
             description.require_preprocessing()
-            net = transformers_config.trained(description.arguments, _tensors(folder), folder.name, adapter)
+            net = transformers_config.trained(description.arguments, tensors_in(folder), folder.name, adapter)
             return net, description, origin
     raise NetmarkError(
-        f"{folder.name} has no {_CONFIG} from timm or Transformers. Give the folder that does, or a model file."
+        f"{folder.name} has no {CONFIG} from timm or Transformers. Give the folder that does, or a model file."
     )
 
 
@@ -72,15 +72,12 @@ def save(model: nn.Module, path: files.PathLike) -> None:
     assert origin and isinstance(model, Classifier), "only a model that came as a folder is saved as one"
     with files.writing_folder(path, FILES) as draft:
         if origin.format == "timm":
-            _write(draft / _CONFIG, timm_config.written(origin.config, model.spec, origin.overruled))
+            _write(draft / CONFIG, timm_config.written(origin.config, model.spec, origin.overruled))
             (draft / _WEIGHTS).write_bytes(
                 safetensors.torch.save(tensorfile.plain(model.net.state_dict()), {"format": "pt"})
             )
         else:
-            try:
-                transformers_config.save(model.net, model.spec.classes, draft)
-            except safetensors.SafetensorError as error:  # its word for a full disk
-                raise OSError(first_line(error)) from None
+            transformers_config.save(model.net, model.spec.classes, draft)
             processor = transformers_config.written(model.spec) if origin.overruled else origin.processor
             _write(draft / transformers_config.PROCESSOR, processor)
 
@@ -89,7 +86,7 @@ def _write(file: Path, fields: dict[str, Any]) -> None:
     file.write_text(json.dumps(fields, indent=2) + "\n")
 
 
-def _tensors(folder: Folder) -> dict[str, Tensor]:
+def tensors_in(folder: Folder) -> dict[str, Tensor]:
     for name in (_WEIGHTS, "pytorch_model.bin"):
         if file := folder.file(name):
             return weights.read(file).tensors

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from netmark.core.errors import NetmarkError
+from netmark.core.modality import modality_of
+from netmark.core.records import Details
 from netmark.models.adapter import adapted
 from netmark.models.base import Classifier, run
 from netmark.models.building import build
@@ -17,9 +19,9 @@ from netmark.models.description import Description
 from netmark.models.formats import peft_folders, timm_config, transformers_config, weights
 from netmark.models.formats.assembly import Origin, assembled, fill, redescribed
 from netmark.models.freezing import is_peft
-from netmark.models.libraries import explained
+from netmark.models.libraries import explained, is_transformers
 
-Scorer = Callable[[Tensor], Any]
+Scorer = Callable[[Any], Any]
 
 
 class Function(nn.Module):
@@ -28,13 +30,10 @@ class Function(nn.Module):
     def __init__(self, scorer: Scorer) -> None:
         super().__init__()
         self.scorer = lambda inputs: scorer(inputs)  # a copy of this module shares it, whatever it holds
+        self.details: Details = {}
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.as_tensor(self.scorer(inputs)).float()
-
-
-def is_transformers(net: nn.Module) -> bool:
-    return any(kind.__module__ == "transformers.modeling_utils" for kind in type(net).__mro__)
+        return torch.as_tensor(self.scorer(modality_of(inputs.shape[1:]).external(inputs, self.details))).float()
 
 
 def needs_wrapping(net: Any) -> bool:

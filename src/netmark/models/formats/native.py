@@ -7,18 +7,17 @@ from pydantic import Field
 from torch import nn
 
 from netmark.core import files, tensorfile
-from netmark.core.catalogue import architectures
 from netmark.core.errors import NetmarkError
 from netmark.core.modality import modalities
 from netmark.core.records import Details
 from netmark.models.adapter import adapted
 from netmark.models.base import Classifier, Spec, spec_of, weighted_layers
-from netmark.models.building import build, classifier
+from netmark.models.building import built_if_known, classifier
 from netmark.models.description import Description, check_limits
 from netmark.models.formats.assembly import Origin, bounded, fill, origin_of, own_net, redescribed
 from netmark.models.formats.weights import StoredWeights
 from netmark.models.guards import GUARDS, Guard, bare
-from netmark.models.libraries import LIBRARIES, explained
+from netmark.models.libraries import explained
 
 FORMAT = 1
 TAG = "netmark-model"
@@ -68,10 +67,12 @@ def load(stored: StoredWeights, given: Description, instance: nn.Module | None) 
     header = tensorfile.header(_Header, stored.metadata[TAG], FORMAT, stored.file)
     spec = header.spec
     model: nn.Module
-    if spec and (spec.arch in architectures() or spec.arch.partition(":")[0] in LIBRARIES):
+    if spec:
         check_limits(spec)
-        with bounded(stored.tensors):
-            model = build(spec, header.outputs)
+    with bounded(stored.tensors):
+        built = spec and built_if_known(spec, header.outputs)
+    if built is not None:
+        model = built
     elif (net := own_net(given, None if instance is None else bare(instance))) is not None:
         model = classifier(net, spec) if spec else net
         given = given.but(arch="", arguments={})  # the class may have moved since

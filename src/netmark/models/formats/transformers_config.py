@@ -10,19 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors
 import torch
 from PIL import Image
 from torch import Tensor, nn
 
 from netmark.core import labelmap, tensorfile
-from netmark.core.errors import NetmarkError
+from netmark.core.errors import NetmarkError, first_line
 from netmark.core.samples import numbered
 from netmark.models import adapter
 from netmark.models.base import Framing, Spec
 from netmark.models.description import MAX_SIDE, Description, check_classes
 from netmark.models.formats.assembly import bounded, require_fit
 from netmark.models.formats.weights import Folder
-from netmark.models.libraries import imported, transformers_class, transformers_classifiers
+from netmark.models.libraries import IMAGES, imported, transformers_class, transformers_classifiers
 
 PROCESSOR = "preprocessor_config.json"
 
@@ -34,27 +35,37 @@ def processor_in(*folders: Folder) -> dict[str, Any]:
 
 
 def described(settings: dict[str, Any], processor: dict[str, Any]) -> Description:
-    """With no processor, the preprocessing is unknown. Names such as LABEL_3 are no names."""
+    """With no processor, the preprocessing is unknown."""
     check_classes(settings.get("num_labels") or 0)  # the library makes up a name for each
     with _quiet():
         config = transformers_class(settings)[1]
         channels = getattr(config, "num_channels", 3)
         preprocessing = measured(processor, config.model_type, channels) if processor else {}
-    names = labelmap.in_order(config.id2label.items())
-    unnamed = len(names) == 1 or names == [f"LABEL_{number}" for number in range(len(names))]
-    fields = {"arch": f"transformers:{config.model_type}", "arguments": settings, "classes": () if unnamed else names}
+    fields = {"arch": f"transformers:{config.model_type}", "arguments": settings, "classes": class_names(config)}
     return Description.parse(fields | {"rounding": "down"} | preprocessing)
 
 
+def class_names(config: Any) -> tuple[str, ...]:
+    """Names such as LABEL_3 are no names."""
+    names = labelmap.in_order(config.id2label.items())
+    return () if len(names) == 1 or names == [f"LABEL_{number}" for number in range(len(names))] else tuple(names)
+
+
 def trained(
-    settings: dict[str, Any], tensors: dict[str, Tensor], source: str, later: Collection[str] = ()
+    settings: dict[str, Any],
+    tensors: dict[str, Tensor],
+    source: str,
+    later: Collection[str] = (),
+    *,
+    head: str = IMAGES,
+    new_head: bool = False,
 ) -> nn.Module:
     """The library gets the weights but not the folder, so it follows nothing that the folder points to.
 
-    `later` names weights that an adapter will bring.
+    `later` names weights that an adapter will bring. With `new_head`, only the encoder's weights have to fit.
     """
     with _quiet(), bounded(tensors):
-        kind, config = transformers_class(settings)
+        kind, config = transformers_class(settings, head)
         net, report = kind.from_pretrained(
             None,
             config=config,
@@ -65,6 +76,9 @@ def trained(
             output_loading_info=True,
         )
     unused = [name for name in report["unexpected_keys"] if ".pooler." not in name]  # left over from pretraining
+    if new_head:
+        own = f"{net.base_model_prefix}."
+        later, unused = [name for name in net.state_dict() if not name.startswith(own) or ".pooler." in name], []
     missing = [name for name in report["missing_keys"] if name not in later]
     require_fit(source, missing, unused, [found[0] for found in report["mismatched_keys"] if found[0] not in later])
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
@@ -78,7 +92,10 @@ def trained(
 def save(net: Any, classes: tuple[str, ...], folder: Path) -> None:
     """The library writes the weights, because the names that it stores are not those in memory."""
     with _quiet():
-        net.save_pretrained(folder, state_dict=tensorfile.plain(net.state_dict()))
+        try:
+            net.save_pretrained(folder, state_dict=tensorfile.plain(net.state_dict()))
+        except safetensors.SafetensorError as error:  # its word for a full disk
+            raise OSError(first_line(error)) from None
         if classes != numbered(len(classes)) and len(classes) == net.config.num_labels:
             config = type(net.config).from_dict(net.config.to_dict())
             config.id2label = dict(enumerate(classes))
@@ -135,7 +152,7 @@ def measured(settings: dict[str, Any], model_type: str, channels: int) -> dict[s
             "reproduce it. In Python, put the model and those steps into one module that takes pixels in [0, 1]."
         )
     mean, std = ((values / (white - black)).flatten().round(decimals=6).tolist() for values in (-black, 1))
-    return {"size": size, "mean": mean, "std": std} | best.model_dump()
+    return {"size": size, "mean": mean, "std": std} | best.model_dump(exclude={"details"})
 
 
 def written(spec: Spec) -> dict[str, Any]:

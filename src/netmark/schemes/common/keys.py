@@ -38,7 +38,7 @@ def blank_key(scheme: Scheme, model: nn.Module, data: Data, secret: bytes, *, tr
     A verifier maps a suspect's labels and finds its preprocessing with these. They are part of the claim, so those
     choices owe nothing to the labels or signs, and a forger cannot steer them.
     """
-    key = Key(scheme.name, scheme.model_dump(mode="json"), data.classes, data.shape, secret)
+    key = Key(scheme.name, scheme.model_dump(mode="json"), data.classes, data.shape, secret).describing(data.details)
     key.modality.require(scheme)
     count = max(60, min(4 * len(data.classes), scheme.ordinary_values // math.prod(data.shape)))
     sample = data.train.balanced(3 * count, key.stream / "ordinary")

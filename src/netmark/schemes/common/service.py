@@ -11,14 +11,14 @@ from torch import nn
 from netmark.core import files
 from netmark.core.errors import NetmarkError
 from netmark.core.key import Key
-from netmark.models.base import Classifier, Spec, spec_of
+from netmark.models.base import Classifier, Spec, spec_of, weights_of
 from netmark.models.formats.assembly import Origin, net_of, origin_of
 
 
 class Service(Classifier):
     """Whatever saves it finds only the plain model, so a file has neither the secret nor the wrapper's mark."""
 
-    replayable, wraps_model = False, True
+    replayable, wraps_model, marks_answers = False, True, True
 
     def __init__(self, model: nn.Module, key: Key, record: files.PathLike | None = None) -> None:
         nn.Module.__init__(self)  # the model inside does its own preprocessing
@@ -54,8 +54,3 @@ class Service(Classifier):
 
     def __getstate__(self) -> NoReturn:
         raise NetmarkError("A pickle of a served model would hold the key. Save its weights with netmark.save.")
-
-
-def weights_of(model: nn.Module) -> nn.Module:
-    """The model without the wrapper, if it has one."""
-    return model.model if isinstance(model, Service) else model

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from netmark.core.errors import NetmarkError
+from netmark.core.errors import NetmarkError, first_line
 from netmark.core.files import PathLike
 from netmark.core.key import Key, KeyLike, as_key
 from netmark.core.samples import describe, floats
@@ -81,6 +81,7 @@ class TieBreaker:
         check_rule(key)
         self.scale, self.gap = key.claim["tie_rule"].tolist()
         self.stream = key.bound  # drawn now, so that no query waits for it
+        self._is_checked = False
         self.disk = None if record is None else TieRecord(record, key, create=True)
 
     def __call__(self, inputs: Any, scores: Any, client: str) -> Any:
@@ -100,8 +101,7 @@ class TieBreaker:
         rows, pairs = self._tied(values)
         if not len(rows):
             return scores, []
-        given = inputs[rows].detach().cpu() if isinstance(inputs, Tensor) else torch.as_tensor(np.asarray(inputs)[rows])
-        stored = self.key.modality.stored(floats(given))
+        stored = self._stored(inputs, rows)
         ties = [
             Tie(client, cell, min(pair), max(pair), one.tobytes())
             for cell, pair, one in zip(self._cells(stored), pairs.tolist(), stored.numpy(), strict=True)
@@ -112,15 +112,26 @@ class TieBreaker:
         settled[rows, first], settled[rows, second] = settled[rows, second], settled[rows, first]
         return settled, ties
 
+    def _stored(self, inputs: Any, rows: NDArray[np.intp]) -> Tensor:
+        key = self.key
+        if isinstance(inputs, Tensor) and inputs.shape[1:] == key.shape:
+            return key.modality.stored(floats(inputs[rows].detach().cpu()))
+        inputs = inputs.detach().cpu().numpy() if isinstance(inputs, Tensor) else inputs
+        try:
+            chosen = [inputs[row] for row in rows] if isinstance(inputs, Sequence) else inputs.take(rows, 0)
+            return key.modality.internal(chosen, key.shape, key.details)
+        except (ValueError, TypeError, AttributeError) as error:
+            raise NetmarkError(f"Give a batch of {key.modality.noun} like the key's: {first_line(error)}.") from None
+
     def _check(self, inputs: Any, scores: NDArray[np.float32], client: str) -> None:
-        if (shape := tuple(np.shape(inputs))) != (len(scores), *self.key.shape) or scores.shape[1:] != (
-            len(self.key.classes),
-        ):
+        if scores.shape != (len(inputs), len(self.key.classes)):
             raise NetmarkError(
-                f"Give a batch of {self.key.modality.noun} of shape {describe(self.key.shape)}, and a row of "
-                f"{len(self.key.classes)} scores for each. These have the shapes {describe(shape)} and "
-                f"{describe(scores.shape)}."
+                f"Give a row of {len(self.key.classes)} scores for each of the {len(inputs):,} "
+                f"{self.key.modality.noun}. These have the shape {describe(scores.shape)}."
             )
+        if not self._is_checked:  # a server that is set up wrongly must learn so before its first tie
+            self._stored(inputs, np.arange(min(1, len(inputs))))
+            self._is_checked = bool(len(inputs))
         if not (isinstance(client, str) and 0 < len(client) <= MOST_NAME and client.isprintable()):
             raise NetmarkError(f"{client!r:.60} cannot name a client. Use 1 to {MOST_NAME} printable characters.")
 

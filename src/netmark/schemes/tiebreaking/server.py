@@ -4,7 +4,6 @@ import json
 import logging
 from typing import Any
 
-import numpy as np
 import torch
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
@@ -13,8 +12,9 @@ from starlette.responses import JSONResponse
 from starlette.routing import Route
 from torch import Tensor, nn
 
-from netmark.core.errors import NetmarkError
-from netmark.core.samples import describe, floats
+from netmark.core.errors import NetmarkError, first_line
+from netmark.core.key import Key
+from netmark.core.samples import floats
 from netmark.models.base import Framing, device_of, spec_of
 from netmark.schemes.tiebreaking.coins import TieBreaker
 
@@ -29,8 +29,8 @@ def application(model: nn.Module, breaker: TieBreaker, client_header: str, score
         try:
             is_batch = body.lstrip().startswith(b"{")
             framing = spec.framing if spec else Framing()
-            given = _instances(body, key.shape) if is_batch else key.modality.received(body, key.shape, framing)
-            inputs = floats(key.modality.stored(floats(given)))  # the record must hold what the model saw
+            given = _instances(body, key) if is_batch else key.modality.received(body, key.shape, framing)
+            inputs = floats(given)  # as it is stored, since the record must hold what the model saw
             with torch.no_grad():
                 logits, ties = breaker.settled(inputs, model(inputs.to(device)), client)
         except NetmarkError as error:
@@ -57,11 +57,11 @@ def application(model: nn.Module, breaker: TieBreaker, client_header: str, score
     return Starlette(routes=[Route("/{path:path}", predict, methods=["POST"])])
 
 
-def _instances(body: bytes, shape: tuple[int, ...]) -> Tensor:
+def _instances(body: bytes, key: Key) -> Tensor:
+    cause = "it has no such list"
     try:
-        inputs = torch.from_numpy(np.asarray(json.loads(body)["instances"], np.float32))
-        if inputs.shape[1:] == shape and 0 < len(inputs) <= MOST_INSTANCES and inputs.isfinite().all():
-            return inputs
-    except (ValueError, KeyError, TypeError, RecursionError, OverflowError):
-        pass
-    raise NetmarkError(f'Send {{"instances": [...]}} with 1 to {MOST_INSTANCES:,} arrays of shape {describe(shape)}.')
+        if isinstance(given := json.loads(body).get("instances"), list) and 0 < len(given) <= MOST_INSTANCES:
+            return key.modality.internal(given, key.shape, key.details)
+    except (ValueError, TypeError, RecursionError, OverflowError) as error:
+        cause = first_line(error).rstrip(".")
+    raise NetmarkError(f'Send {{"instances": [...]}} with 1 to {MOST_INSTANCES:,} {key.modality.noun}: {cause}.')

@@ -4,23 +4,22 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from torch import Tensor, nn
+from torch import nn
 
 from netmark.core.errors import NetmarkError
-from netmark.core.files import PathLike
 from netmark.core.key import Key
 from netmark.core.suspect import Suspect
 from netmark.models import description
-from netmark.models.formats import ArchLike, as_model
+from netmark.models.formats import ArchLike, ModelLike, as_model, is_function
 from netmark.verification.suspects.alignment import AlignedSuspect
 from netmark.verification.suspects.forms import Form, forms_of
 from netmark.verification.suspects.local import CallableOracle, ModuleOracle, OnnxOracle
 from netmark.verification.suspects.oracle import Oracle
 from netmark.verification.suspects.remote.endpoint import Endpoint
 
-LocalLike = Suspect | nn.Module | PathLike | Callable[[Tensor], Any]
+LocalLike = Suspect | ModelLike | Callable[[Any], Any]
 SuspectLike = LocalLike | Endpoint
 
 
@@ -62,8 +61,7 @@ def _local(suspect: LocalLike, key: Key | None, arch: ArchLike | None = None) ->
         oracle.module, form = suspect.module, forms_of(key.modality).form if key else Form
         oracle.candidates = [[form(presumed=True)]]
         return oracle
-    if isinstance(suspect, nn.Module):
-        return ModuleOracle(as_model(suspect, arch), key)
-    if callable(suspect):
-        return CallableOracle(suspect, key)
-    return ModuleOracle(as_model(suspect, arch), key, Path(suspect).expanduser())
+    if is_function(suspect):
+        return CallableOracle(cast(Callable[[Any], Any], suspect), key)
+    file = Path(suspect).expanduser() if isinstance(suspect, str | os.PathLike) else None
+    return ModuleOracle(as_model(cast(ModelLike, suspect), arch), key, file)

@@ -4,7 +4,8 @@ These two classes are the plain case, a float tensor as it is, which every modal
 may want something else subclasses both, and returns its `Forms` class from `Modality.forms`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import numpy as np
@@ -106,6 +107,12 @@ class Forms(Options):
         """For a suspect that may declare its `dims` or a type of `integers`, or whose preprocessing `arch` states."""
         fits = len(dims) == len(key.shape) and all(dims[axis] in (None, own) for axis, own in enumerate(key.shape))
         return [[Form()]] if (fits or not dims) and not (integers or arch) else []
+
+    def feed(
+        self, key: Key, inputs: Sequence[Any], file: Path, entry: Mapping[str, Any], arch: Description
+    ) -> Callable[[Tensor], dict[str, NDArray[Any]]] | None:
+        """From stored inputs to an ONNX graph's `inputs`, if those are not one tensor. `entry` is netmark's own."""
+        return None
 
     def files(self, key: Key, encoding: str) -> Candidates:
         """For a server that takes one of the `encodings`."""

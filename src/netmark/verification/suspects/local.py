@@ -19,6 +19,7 @@ from netmark.core.options import field_name
 from netmark.core.samples import describe
 from netmark.models.base import batch_size, run, spec_of
 from netmark.models.description import Description, read
+from netmark.models.formats.onnx import session_of
 from netmark.models.libraries import imported
 from netmark.verification.suspects.forms import Candidates, Form, forms_of, presuming, sides
 from netmark.verification.suspects.oracle import Answer, Oracle, Refused, Reply, filled
@@ -46,9 +47,12 @@ class CallableOracle(Oracle):
     def ask(self, inputs: Tensor, form: Form) -> list[Reply]:
         return [Reply(self._answers(part, form)) for part in inputs.split(self.fixed_batch or batch_size(inputs))]
 
+    def _given(self, inputs: Tensor) -> Any:
+        return self.key.modality.external(inputs, self.key.details) if self.key else inputs
+
     def _answers(self, inputs: Tensor, form: Form) -> list[Answer]:
         try:
-            reply = self.call(form.tensor(inputs, self.key).to(torch.float32, copy=True))
+            reply = self.call(self._given(form.tensor(inputs, self.key).to(torch.float32, copy=True)))
             parts = reply if isinstance(reply, torch.return_types.topk) else [reply]
             outputs = [_array(part) for part in parts]
         except Exception as error:  # it is someone else's code, and a failure is never a miss
@@ -66,6 +70,9 @@ class ModuleOracle(CallableOracle):
         self.module, self.names, self.file = module, spec.classes if spec else None, file
         if spec and key:  # it records its preprocessing, but not the order that it expects
             self.candidates = [presuming(forms_of(key.modality).form().twins(key))]
+
+    def _given(self, inputs: Tensor) -> Any:
+        return inputs
 
 
 def _array(reply: Any) -> NDArray[Any]:
@@ -91,18 +98,22 @@ class OnnxOracle(CallableOracle):
         classes, forms = read({"classes": said.pop("classes", ())}).classes, kinds.parse(said)
         super().__init__(partial((session := _session(path)).run, None), key)
         self.title, self.file, self.width = f"the ONNX file {path.name}", path, len(key.classes)
-        inputs = session.get_inputs()
+        inputs, entry = session.get_inputs(), {}
+        with suppress(KeyError, TypeError, ValueError, RecursionError):  # only `netmark export` writes this entry
+            entry = dict(json.loads(session.get_modelmeta().custom_metadata_map["netmark"]))
+            self.names = tuple(map(str, entry["classes"]))
+        self.feed = forms.feed(key, inputs, path, entry, described) if inputs else None
         kind = inputs[0].type.removeprefix("tensor(").removesuffix(")") if len(inputs) == 1 else None
-        if kind not in _TYPES:
+        if kind not in _TYPES and not self.feed:
             raise NetmarkError(f"{path} does not take one batch of {noun}. Give a classifier of {noun}.")
-        self.input, self.dtype = inputs[0].name, np.dtype(_TYPES[kind])
+        self.input, self.dtype = inputs[0].name, np.dtype(_TYPES.get(kind or "", "O"))
         self.fixed_batch, *dims = sides(inputs[0].shape) or [None]
         if (batch := self.fixed_batch or 1) > _MOST_BATCH:
             raise NetmarkError(f"{path} takes batches of {batch:,} {noun}. Export it with {_MOST_BATCH} or fewer.")
-        with suppress(KeyError, TypeError, ValueError, RecursionError):  # only `netmark export` writes this entry
-            entry = json.loads(session.get_modelmeta().custom_metadata_map["netmark"])
-            self.names = tuple(map(str, entry["classes"]))
         exported, self.names = bool(self.names), classes or described.classes or self.names
+        if self.feed:
+            self.candidates = [presuming([kinds.form()])]
+            return
         groups = forms.tensors(key, dims, self.dtype.kind != "f", described if described.size else None)
         if not groups and (described.size or forms.model_dump(exclude_defaults=True)):
             raise NetmarkError(
@@ -113,9 +124,10 @@ class OnnxOracle(CallableOracle):
         self.candidates = [presuming(group) if exported else group for group in groups]
 
     def _answers(self, inputs: Tensor, form: Form) -> list[Answer]:
-        batch = form.array(filled(inputs, self.fixed_batch), self.key).astype(self.dtype)
+        batch = filled(inputs, self.fixed_batch)
+        feed = self.feed(batch) if self.feed else {self.input: form.array(batch, self.key).astype(self.dtype)}
         try:
-            outputs = [np.asarray(output) for output in self.call({self.input: batch})]
+            outputs = [np.asarray(output) for output in self.call(feed)]
         except Exception as error:  # ONNX Runtime's errors share no base class
             raise Refused(f"The suspect failed on {form}: {first_line(error)}.") from None
         rows = [output.reshape(len(batch), -1) for output in outputs if output.shape[:1] == (len(batch),)] or outputs
@@ -130,18 +142,15 @@ class OnnxOracle(CallableOracle):
 
 
 def _session(path: Path) -> Any:
-    onnx, onnxruntime = imported("onnx"), imported("onnxruntime", "onnx")
+    onnx, _ = imported("onnx"), imported("onnxruntime", "onnx")
     if not path.is_file():
         raise NetmarkError(f"There is no model file at {path}. Check the path.")
-    onnxruntime.disable_telemetry_events()
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 4
     folder = path.parent.resolve()
     try:
         for location in _external_files(onnx.load(path, format="protobuf", load_external_data=False)):
             if not (folder / location).resolve().is_relative_to(folder):
                 raise NetmarkError(f"{path} names data outside its own folder, {location!r:.80}, which is never read.")
-        return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+        return session_of(path)
     except NetmarkError:
         raise
     except Exception as error:
