@@ -53,7 +53,7 @@ SCRATCH = Backbone({}, "from scratch")
 def backbone_of(model: nn.Module, named: formats.ModelLike | None = None) -> Backbone:
     """The one that the user names, or else the one that the model records and whose weights it resembles."""
     if named is not None:
-        name = type(named).__name__ if isinstance(named, nn.Module) else Path(named).name
+        name = Path(named).name if isinstance(named, str | os.PathLike) else type(named).__name__
         return Backbone(_fitting(_read(named)[0], model), f"from the pretrained {shown_text(name)}, as named")
     if not (recorded := _recorded(model)):
         return SCRATCH
@@ -88,7 +88,8 @@ def _read(source: formats.ModelLike) -> tuple[dict[str, Tensor], tuple[str, ...]
     try:
         loaded = source if isinstance(source, nn.Module) else formats.load(source)
     except NetmarkError:
-        assert not isinstance(source, nn.Module)
+        if not isinstance(source, str | os.PathLike):
+            raise
         found = weights.find(source)
         if not (file := found if isinstance(found, Path) else found.file("model.safetensors")):
             raise
@@ -121,9 +122,9 @@ def shown_text(file_name: str) -> str:
 
 def shown_name(model: formats.ModelLike) -> str:
     """No folders, because reports get shared."""
-    if not isinstance(model, nn.Module):
+    if isinstance(model, str | os.PathLike):
         return shown_text(Path(model).name)
-    return spec.arch if (spec := spec_of(model)) and spec.arch else type(model).__name__
+    return spec.arch if isinstance(model, nn.Module) and (spec := spec_of(model)) and spec.arch else type(model).__name__
 
 
 class Unaided(NamedTuple):

@@ -78,7 +78,7 @@ class Sources:
     def get(self, name: str, like: DataSource | None = None) -> DataSource:
         """Labelled data, or plain samples in the form of those that they are to be `like`."""
         self.used.add(name := _plain(name))
-        if (name, shape := like and like.shape) not in self.found:
+        if (name, shape := like.shape if like else None) not in self.found:
             self.found[name, shape] = self._read(name, shape, like.details if like else {})
         return self.found[name, shape]
 

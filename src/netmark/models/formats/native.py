@@ -70,7 +70,7 @@ def load(stored: StoredWeights, given: Description, instance: nn.Module | None) 
     if spec:
         check_limits(spec)
     with bounded(stored.tensors):
-        built = spec and built_if_known(spec, header.outputs)
+        built = built_if_known(spec, header.outputs) if spec else None
     if built is not None:
         model = built
     elif (net := own_net(given, None if instance is None else bare(instance))) is not None:
