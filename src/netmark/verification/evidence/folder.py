@@ -3,6 +3,7 @@
 The record's fields named `images` count inputs of any modality.
 """
 
+import base64
 import hashlib
 import json
 import re
@@ -13,7 +14,8 @@ from pathlib import Path
 from typing import Annotated, BinaryIO, Generic, Literal, TypeVar
 from zipfile import ZIP_DEFLATED, ZIP_STORED, ZipFile
 
-from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter, ValidationError
+import numpy as np
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter
 from torch import Tensor, nn
 
 from netmark.core import files, progress, registry, roster, tensorfile
@@ -31,6 +33,7 @@ from netmark.verification.suspects.alignment import AlignedSuspect
 from netmark.verification.suspects.forms import Candidates, Form, Match
 from netmark.verification.suspects.oracle import Answer, Faltered, Label, Oracle, Refused, Reply, Unanswered, now
 from netmark.verification.suspects.replies import answers_of
+from netmark.verification.suspects.vectors import Vector
 
 F = TypeVar("F", bound=Form)
 _Time = Annotated[str, Field(pattern="^[0-9T:.+-]{1,40}$")]
@@ -80,6 +83,8 @@ class KeptReply(Record):
     time: str | None = None
     leads: list[FiniteFloat | None] | None = None
     """For a local suspect that gives scores, how far each top label leads."""
+    vectors: list[str | None] | None = None
+    """For a local suspect whose whole rows were read, each as little-endian float32 in base64."""
     body: str
     """What the server sent. For a local suspect, its top labels as JSON."""
 
@@ -133,6 +138,7 @@ class RecordingOracle(Oracle):
 
     def ask(self, inputs: Tensor, form: Form) -> list[Reply]:
         asked = partial(Round, form=form, images=len(inputs), steady=self.steady)
+        self.oracle.wants_vectors = self.wants_vectors
         try:
             replies = self.oracle.ask(inputs, form)
         except Inconclusive as error:
@@ -148,7 +154,8 @@ class RecordingOracle(Oracle):
         for answers, body, time, rows in replies:
             leads = [answer.lead for answer in answers] if body is None else None
             text = json.dumps([answer.label for answer in answers]) if body is None else body
-            line = KeptReply(images=len(answers), rows=rows, time=time, leads=leads, body=text)
+            vectors = [_packed(answer.vector) for answer in answers] if body is None and self.wants_vectors else None
+            line = KeptReply(images=len(answers), rows=rows, time=time, leads=leads, vectors=vectors, body=text)
             self.replies.write(line.model_dump_json(exclude_none=True).encode() + b"\n")
             self.times |= {time} if time else set()
         return replies
@@ -206,15 +213,30 @@ class ReplayOracle(Oracle):
             kept = KeptReply.model_validate_json(self.replies.readline(_LONGEST_LINE))
             if endpoint is None:
                 labels = _LABELS.validate_json(kept.body)
-                answers = [*map(Answer, labels, kept.leads or [None] * len(labels))]
+                nothing = [None] * len(labels)
+                vectors = map(_unpacked, kept.vectors) if kept.vectors and self.wants_vectors else nothing
+                answers = [*map(Answer, labels, kept.leads or nothing, vectors)]
             else:
-                path = str(endpoint.get("reply", ""))
-                answers = answers_of(kept.body, kept.rows or kept.images, path, first_format=self.first_format)
-        except (ValidationError, Inconclusive):
+                path, count = str(endpoint.get("reply", "")), kept.rows or kept.images
+                answers = answers_of(kept.body, count, path, first_format=self.first_format, vectors=self.wants_vectors)
+        except (ValueError, Inconclusive):
             raise Mismatch(f"a reply in {REPLIES} is missing or holds no labels") from None
         if kept.images > min(most, len(answers)):
             raise Mismatch(f"the replies in {REPLIES} do not fit the requests")
         return Reply(answers[: kept.images])
+
+
+def _packed(vector: Vector | None) -> str | None:
+    return None if vector is None else base64.b64encode(vector.astype("<f4").tobytes()).decode()
+
+
+def _unpacked(text: str | None) -> Vector | None:
+    if text is None:
+        return None
+    vector = np.frombuffer(base64.b64decode(text, validate=True), "<f4").astype(np.float32)
+    if len(vector) < 2 or not np.isfinite(vector).all():
+        raise ValueError
+    return vector
 
 
 def judge_keeping(
@@ -238,7 +260,7 @@ def judge_keeping(
         files.write(draft / KEY, key.packed(), secret=True)
         with ZipFile(draft / REQUESTS, "w") as requests, (draft / REPLIES).open("wb") as replies:
             recording = RecordingOracle(oracle, key, requests, replies)
-            recording.module = module
+            recording.module, recording.wants_vectors = module, oracle.wants_vectors
             verdict = _judged(recording, tested, alpha, unaltered, pairs)
         evidence: Evidence[Form] = Evidence(
             format=FORMAT,

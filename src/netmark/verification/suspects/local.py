@@ -24,6 +24,7 @@ from netmark.models.libraries import imported
 from netmark.verification.suspects.forms import Candidates, Form, forms_of, presuming, sides
 from netmark.verification.suspects.oracle import Answer, Oracle, Refused, Reply, filled
 from netmark.verification.suspects.replies import answers_in
+from netmark.verification.suspects.vectors import as_vector, chosen
 
 _TYPES = {"float": "f4", "float16": "f2", "double": "f8", "uint8": "u1", "int32": "i4", "int64": "i8"}
 _MOST_BATCH = 4096
@@ -53,12 +54,15 @@ class CallableOracle(Oracle):
     def _answers(self, inputs: Tensor, form: Form) -> list[Answer]:
         try:
             reply = self.call(self._given(form.tensor(inputs, self.key).to(torch.float32, copy=True)))
+            if self.wants_vectors and isinstance(reply, Mapping):  # as encoders of Transformers answer
+                named = {name: _array(part) for name, part in reply.items() if isinstance(part, Tensor | np.ndarray)}
+                reply = chosen(named, len(inputs))
             parts = reply if isinstance(reply, torch.return_types.topk) else [reply]
             outputs = [_array(part) for part in parts]
         except Exception as error:  # it is someone else's code, and a failure is never a miss
             shown = f"{modality_of(inputs.shape[1:]).noun} of shape {describe(inputs.shape[1:])}"
             raise Refused(f"The suspect failed on {shown}: {first_line(error)}.") from error
-        return answers_in(outputs, len(inputs))
+        return answers_in(outputs, len(inputs), self.wants_vectors)
 
 
 class ModuleOracle(CallableOracle):
@@ -98,7 +102,7 @@ class OnnxOracle(CallableOracle):
         classes, forms = read({"classes": said.pop("classes", ())}).classes, kinds.parse(said)
         super().__init__(partial((session := _session(path)).run, None), key)
         self.title, self.file, self.width = f"the ONNX file {path.name}", path, len(key.classes)
-        inputs, entry = session.get_inputs(), {}
+        inputs, entry, self.outputs = session.get_inputs(), {}, [output.name for output in session.get_outputs()]
         with suppress(KeyError, TypeError, ValueError, RecursionError):  # only `netmark export` writes this entry
             entry = dict(json.loads(session.get_modelmeta().custom_metadata_map["netmark"]))
             self.names = tuple(map(str, entry["classes"]))
@@ -137,8 +141,16 @@ class OnnxOracle(CallableOracle):
         ranked = [[row, index] for index in indices for row in scores if row.shape == index.shape]
         whole = [[row] for row in scores if row.shape[1:] == (self.width,)]
         single = sorted((row for row in rows if row.shape[1:] == (1,)), key=lambda row: row.dtype.kind == "f")
-        best = [*ranked, *whole, *([row[:, :1]] for row in [*single, *indices]), rows[:1]][0]
-        return answers_in(best, len(batch))[: len(inputs)]
+        labelled = [*ranked, *whole, *([row[:, :1]] for row in [*single, *indices])]
+        named = dict(zip(self.outputs, outputs, strict=True))
+        vectors = chosen(named, len(batch), feed.get("attention_mask")) if self.wants_vectors else None
+        best = [*labelled, rows[:1] if vectors is None else [vectors]][0]
+        answers = answers_in(best, len(batch))[: len(inputs)]
+        if vectors is None:
+            return answers
+        if np.isnan(vectors).any():
+            raise Refused("The suspect's embeddings are not numbers (NaN).")
+        return [answer._replace(vector=as_vector(row)) for answer, row in zip(answers, vectors, strict=False)]
 
 
 def _session(path: Path) -> Any:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from netmark.core.errors import Inconclusive
 from netmark.core.records import Details
 from netmark.verification.suspects.forms import Candidates, Form
+from netmark.verification.suspects.vectors import Vector
 
 Label = int | float | str | None
 """A top label as the suspect gave it: an index, a name, the one score of two classes, or nothing."""
@@ -21,6 +22,8 @@ class Answer(NamedTuple):
     label: Label
     lead: float | None = None
     """By how many logits it leads the next label, where the suspect gives scores."""
+    vector: Vector | None = None
+    """The whole row of scores or the embedding, where there is one and the oracle `wants_vectors`."""
 
 
 class Reply(NamedTuple):
@@ -61,6 +64,8 @@ class Oracle(ABC):
     """Whether it is a model in the verifier's hands, which cannot stop doing its task halfway."""
     first_format = False
     """Whether it replays evidence of format 1, and so must be asked what was asked then."""
+    wants_vectors = False
+    """Whether answers carry their `vector`. Only then is a reply with a row for each token or patch taken."""
 
     @cached_property
     def candidates(self) -> Candidates:

@@ -1,5 +1,6 @@
 """Finding the top labels in a suspect's reply. Replies are told apart by their structure."""
 
+import base64
 import json
 import math
 from contextlib import suppress
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from netmark.core.errors import Inconclusive
 from netmark.core.samples import describe
 from netmark.verification.suspects.oracle import Answer, Refused
+from netmark.verification.suspects.vectors import POOLED, TOKENS, as_vector, chosen, pooled
 
 _LABELS = "label", "class", "class_name", "classname", "class_id", "prediction", "predicted_class", "category", "name"
 _SCORES = "score", "probability", "confidence", "prob"
@@ -37,13 +39,17 @@ class _Unclear(Exception):
     pass
 
 
-def answers_of(body: str, count: int, path: str = "", *, first_format: bool = False) -> list[Answer]:
+def answers_of(
+    body: str, count: int, path: str = "", *, first_format: bool = False, vectors: bool = False
+) -> list[Answer]:
     """One answer for each of `count` inputs. `path` leads to them, as in `result.0.tag` or `items.*.tag`.
 
     Evidence of format 1 was read without pairing labels with the scores beside them.
     """
     try:
-        value = _walk(_parsed(body), path.split(".") if path else [])
+        value = _in_order(_walk(_parsed(body), path.split(".") if path else []), count)
+        if vectors:
+            return [*map(_with_vector, _rows(_embeddings(value, count), count, True))]
         return [_answer(row, not first_format) for row in _rows(value, count, not first_format)]
     except _Unclear as error:
         cause = str(error)
@@ -55,9 +61,11 @@ def answers_of(body: str, count: int, path: str = "", *, first_format: bool = Fa
     )
 
 
-def answers_in(outputs: list[NDArray[Any]], count: int) -> list[Answer]:
+def answers_in(outputs: list[NDArray[Any]], count: int, vectors: bool = False) -> list[Answer]:
     """From one entry, or a row of scores, for each of `count` inputs. A second array says whose scores they are."""
     first, *indices = outputs
+    if vectors and first.ndim > 2 and first.size:
+        first = pooled(first)
     if first.shape[:1] != (count,) or first.ndim > 2:
         raise Refused(
             f"For {count} inputs the suspect answered with shape {describe(first.shape) or '()'}, which is neither a "
@@ -67,20 +75,21 @@ def answers_in(outputs: list[NDArray[Any]], count: int) -> list[Answer]:
         rows = zip(indices[0].tolist(), first.tolist(), strict=True)
         return [_answer_in({"labels": labels, "scores": scores}) for labels, scores in rows]
     if first.dtype.kind not in "iuf" or first.ndim == 1 or first.shape[1] < 2:
-        return [*map(_answer_in, first.tolist())]
+        return [_answer_in(value, vectors) for value in first.tolist()]
     scores = first.astype(np.float64)
     if np.isnan(scores).any():
         raise Refused("The suspect's scores are not numbers (NaN).")
     top = np.partition(scores, -2)[:, -2:].clip(-_LONGEST_LEAD, _LONGEST_LEAD)
     probabilities = ((scores >= 0) & (scores <= 1)).all(1, keepdims=True)
     leads = np.diff(np.where(probabilities, np.log(top.clip(_TINY)), top))[:, 0].round(3)
-    return [*map(Answer, scores.argmax(1).tolist(), leads.tolist())]
+    whole = map(as_vector, scores) if vectors else [None] * count
+    return [*map(Answer, scores.argmax(1).tolist(), leads.tolist(), whole)]
 
 
-def _answer_in(value: Any) -> Answer:
+def _answer_in(value: Any, vectors: bool = False) -> Answer:
     """From what a function gives for one input."""
     try:
-        return _answer(value, True)
+        return _with_vector(value) if vectors else _answer(value, True)
     except (_Unclear, RecursionError, OverflowError) as error:
         raise Refused(f"The suspect answered {value!r:.80}, but {error}.") from None
 
@@ -108,6 +117,64 @@ def _walk(value: Any, steps: list[str]) -> Any:
     if value is None or value == []:  # nothing was found
         return None
     raise _Unclear(f"it has no {step!r}")
+
+
+def _in_order(value: Any, count: int) -> Any:
+    """The rows of a reply from `/v1/embeddings`, where each entry says which input it is for."""
+    entries = value.get("data") if isinstance(value, dict) else None
+    if not (entries and isinstance(entries, list) and all(isinstance(e, dict) and "embedding" in e for e in entries)):
+        return value
+    places = [entry.get("index", place) for place, entry in enumerate(entries)]
+    if len(places) != count or any(place not in places for place in range(count)):
+        raise _Unclear("it has no embedding for each input")
+    rows = [entries[places.index(place)]["embedding"] for place in range(count)]
+    try:
+        return [
+            np.frombuffer(base64.b64decode(row, validate=True), "<f4").tolist() if isinstance(row, str) else row
+            for row in rows
+        ]
+    except ValueError:
+        raise _Unclear("an embedding is neither numbers nor float32 in base64") from None
+
+
+def _embeddings(value: Any, count: int) -> Any:
+    """The part of a reply that holds its embeddings. Else all of it."""
+    if not isinstance(value, dict) or _reports_error(value):
+        return value
+    if isinstance(outputs := value.get("outputs"), list) and all(map(_is_tensor, outputs)):
+        with suppress(ValueError, TypeError):
+            arrays = {str(each.get("name")): np.reshape(each["data"], each["shape"]) for each in outputs}
+            if (rows := chosen(arrays, count)) is not None:
+                return rows.tolist()
+        return value
+    if named := [name for name in POOLED + TOKENS if name in value]:
+        return value[named[0]]
+    inner = next((value[name] for name in _HOLDERS if isinstance(value.get(name), dict)), None)
+    return value if inner is None or (found := _embeddings(inner, count)) is inner else found
+
+
+def _with_vector(value: Any) -> Answer:
+    numbers = _numbers(value)
+    if (vector := as_vector(numbers)) is None:
+        return _answer(value, True)
+    if np.isnan(vector).any():
+        raise _Unclear("its scores are not numbers (NaN)")
+    if isinstance(value, dict):  # it may name its label too
+        with suppress(_Unclear):
+            return _answer(value, True)._replace(vector=vector)
+    return answers_in([vector[None]], 1)[0]._replace(vector=vector)
+
+
+def _numbers(value: Any) -> Any:
+    """Where the whole row of one input would lie. Scores beside ranked labels are not in a fixed order."""
+    if isinstance(value, list) and len(value) == 1:
+        return _numbers(value[0])
+    if not isinstance(value, dict) or _reports_error(value):
+        return value
+    fields = {str(name).lower(): inner for name, inner in value.items()}
+    ranked = any(len(_flat(fields[name])) > 1 for name in _RANKED if name in fields and name != "prediction")
+    names = POOLED + TOKENS + (() if ranked else (*_WEIGHTS, "prediction", *_HOLDERS))
+    return next((_numbers(fields[name]) for name in names if isinstance(fields.get(name), list | dict)), None)
 
 
 def _rows(value: Any, count: int, pairing: bool) -> list[Any]:

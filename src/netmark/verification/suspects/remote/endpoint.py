@@ -23,7 +23,7 @@ from netmark.core.options import Options, field_name
 from netmark.core.records import Details
 from netmark.verification.suspects.forms import forms_of
 
-Protocol = Literal["oip", "tf-serving", "mlflow", "torchserve", "hugging-face", "generic"]
+Protocol = Literal["oip", "tf-serving", "mlflow", "torchserve", "hugging-face", "openai", "generic"]
 
 PLACEHOLDER = re.compile(r"\{\{ *(images?|inputs?|flat|shape) *\}\}")
 SINGLE = {"image", "input"}
@@ -34,9 +34,10 @@ _PATHS: dict[Protocol, str] = {
     "tf-serving": r"/v1/models/[^/]+(/(versions|labels)/[^/]+)?:predict$",
     "mlflow": r"/invocations/?$",
     "torchserve": r"^/predictions/[^/]+(/[^/]+)?/?$",
+    "openai": r"/embeddings/?$",
 }
 _HUGGING_FACE = "router.huggingface.co", ".endpoints.huggingface.cloud"
-_SPELLINGS = {"huggingface": "hugging-face", "tfserving": "tf-serving"}
+_SPELLINGS = {"huggingface": "hugging-face", "tfserving": "tf-serving", "open-ai": "openai"}
 _TABLES = "headers", "fields"
 _MOST_BYTES = 1_000_000
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}", re.ASCII)
@@ -53,7 +54,8 @@ class Endpoint(Options):
         **fields: Any of the following, also as text. The page on remote suspects gives each one's default.
 
             - The request: `protocol`; `send`, which is "tensor" or a kind of file; `field` and `fields` for a form
-              upload; `body`, a JSON template; `input`, the input's name; `batch`; `headers`; `token_env`.
+              upload; `body`, a JSON template; `input`, the input's name; `model`; `batch`; `headers`;
+              `token_env`.
             - The reply: `reply`, the path to its labels; `classes`, the suspect's class names by index.
             - Limits: `concurrency`, `rate`, `retries`, `timeout`, `patience`, `budget`, `max_reply`.
             - Resuming: `journal`, a folder; `resume`.
@@ -84,6 +86,7 @@ class Endpoint(Options):
     reply: str = ""
     classes: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
     input: str | None = None
+    model: str | None = None
     headers: dict[str, str] = {}  # noqa: RUF012
     token_env: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     batch: int | None = Field(None, ge=1, le=4096)
@@ -139,7 +142,8 @@ class Endpoint(Options):
         if (parts.hostname or "").endswith(_HUGGING_FACE):
             return "hugging-face"
         found = [protocol for protocol, pattern in _PATHS.items() if re.search(pattern, parts.path)]
-        if len(found) == 1:
+        found = found[:1] if "openai" in found else found  # a model may be called "embeddings"
+        if len(found) == 1 and not (found == ["openai"] and self.send and not self.model):
             return found[0]
         if self.send:
             return "generic"
@@ -161,7 +165,7 @@ class Endpoint(Options):
     def public(self) -> Details:
         """What shapes the requests, fit to be kept."""
         kept = self.model_dump(
-            mode="json", include={"field", "fields", "body", "reply", "input"}, exclude_defaults=True
+            mode="json", include={"field", "fields", "body", "reply", "input", "model"}, exclude_defaults=True
         )
         return {"url": self.shown, "protocol": self.spoken, "headers": [*self.headers], **kept}
 
@@ -184,7 +188,7 @@ class Endpoint(Options):
                 raise NetmarkError("A header needs a name of letters, digits and hyphens, and one line of ASCII.")
         if self.spoken != "generic" and (self.body is not None or self.field):
             raise NetmarkError(f"body and field are for the generic protocol, not {self.spoken}. Leave one out.")
-        if (self.body is not None and self.field) or (self.fields and not self.field):
+        if (self.body is not None and self.field) or (self.fields and not self.field and self.spoken != "openai"):
             raise NetmarkError("Give either body, for JSON, or field with any fields, for a form upload.")
         if self.body is not None and not {*PLACEHOLDER.findall(json.dumps(self.body))} - {"shape"}:
             raise NetmarkError(

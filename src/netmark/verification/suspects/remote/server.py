@@ -28,7 +28,7 @@ from netmark.verification.suspects.remote.client import Cancelled, Client
 from netmark.verification.suspects.remote.endpoint import PLACEHOLDER, SINGLE, Endpoint
 from netmark.verification.suspects.replies import answers_of
 
-_SHAPING = {"url", "field", "fields", "body", "input", "headers"}
+_SHAPING = {"url", "field", "fields", "body", "input", "headers", "model"}
 _VALUES_PER_REQUEST = 100_000  # about 1 MB of JSON, which is where servers begin to refuse
 _BATCH = 32
 MOST_VALUES = 20_000_000
@@ -179,7 +179,7 @@ class HttpOracle(Oracle):
             body = self.client.text("POST", self.url, count, **self._content(inputs, form))
             time = now()
         try:
-            answers = answers_of(body, count, self.endpoint.reply)[: len(inputs)]
+            answers = answers_of(body, count, self.endpoint.reply, vectors=self.wants_vectors)[: len(inputs)]
         except Inconclusive as unclear:  # some servers report a bad request with status 200
             raise Refused(str(unclear)) from None
         if not earlier:
@@ -203,6 +203,8 @@ class HttpOracle(Oracle):
             if template is None:
                 return {"content": files[0], "headers": {"Content-Type": kind}}
             texts = [base64.b64encode(file).decode() for file in files]
+            if endpoint.spoken == "openai":
+                texts = [f"data:{kind};base64,{text}" for text in texts]
             array = np.array([{"b64": text} for text in texts] if endpoint.spoken == "tf-serving" else texts, object)
         return {"json": self._written(template, array)}
 
@@ -214,6 +216,9 @@ class HttpOracle(Oracle):
                 datatype = (self.signature.datatype or "FP32") if form.encoding == "tensor" else "BYTES"
                 tensor = {"name": name or self.signature.name, "shape": "{{shape}}", "datatype": datatype}
                 return {"inputs": [tensor | {"data": "{{flat}}"}]}
+            case "openai":
+                model = {"model": self.endpoint.model} if self.endpoint.model else {}
+                return {name or "input": "{{inputs}}", **model, **self.endpoint.fields}
             case "tf-serving" if not name:
                 return {"instances": "{{inputs}}"}
             case "tf-serving" | "mlflow":
@@ -237,6 +242,8 @@ class HttpOracle(Oracle):
         protocol, files = self.endpoint.spoken, self.forms.encodings
         if protocol in ("tf-serving", "mlflow"):
             return "tensor", *files
+        if protocol == "openai":
+            return files or ["tensor"]
         if protocol == "oip":
             return files if self.signature.datatype == "BYTES" or self.forms.send in files else ["tensor"]
         return files if self.endpoint.body is None else [*files, "tensor"]
