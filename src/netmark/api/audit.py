@@ -21,6 +21,7 @@ from netmark.experiments.trial import baseline, data_digest, tensor_digest
 from netmark.models.base import reinitialised, weights_of
 from netmark.models.formats import ArchLike, ModelLike, as_model
 from netmark.models.pairing import load_pair, require_trained
+from netmark.models.views import View
 from netmark.schemes.common.keys import scheme_of
 from netmark.training import fit, seeded
 from netmark.training.tuning import recipe_for
@@ -80,7 +81,7 @@ def audit(
     if out is not None:
         files.check_together(out, report.FILES, model=marked, data=data, aux=aux, control=control, backbone=backbone)
     key = as_key(key)
-    model, loaded = load_pair(as_model(marked, arch), data)
+    model, loaded = load_pair(as_model(marked, arch), data, claim=key.claim)
     require_trained(model, loaded)
     attack_data = AttackData(loaded, aux, share, seed)
     target = marked_target(model, attack_data, key)
@@ -92,7 +93,7 @@ def audit(
         )
     plain = weights_of(model)
     attack_data.alone(plain, origin := backbone_of(plain, backbone))
-    honest = _twin(model, loaded, seed) if control is None else _control(control, arch, loaded)
+    honest = _twin(model, loaded, seed) if control is None else _control(control, arch, loaded, model)
     weights = plain.state_dict(), origin.tensors, {} if control is None else honest.state_dict()
     ground = digest(
         [key.digest, before.model_dump(), seed, data_digest(loaded), tensor_digest(attack_data.aux), origin.start],
@@ -124,8 +125,11 @@ def audit(
     return result
 
 
-def _control(control: ModelLike, arch: ArchLike | None, data: Data) -> nn.Module:
-    honest, paired = load_pair(control, data, None if isinstance(control, nn.Module) else arch)
+def _control(control: ModelLike, arch: ArchLike | None, data: Data, marked: nn.Module) -> nn.Module:
+    honest = as_model(control, None if isinstance(control, nn.Module) else arch)
+    if isinstance(marked, View):
+        return marked.over(honest)
+    honest, paired = load_pair(honest, data)
     if not torch.equal(paired.test.labels, data.test.labels):
         raise NetmarkError("The control has its classes in another order than the marked model. Give another.")
     return honest

@@ -8,7 +8,6 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from netmark.api.verify import verify
 from netmark.core import files, progress, roster
 from netmark.core.errors import NetmarkError
 from netmark.core.key import Key
@@ -17,9 +16,11 @@ from netmark.models import adapter, formats
 from netmark.models.adapter import restored
 from netmark.models.formats.assembly import origin_of
 from netmark.models.freezing import unfrozen
+from netmark.models.views import shipped
 from netmark.models.wrapping import Wrapped, handed_back
 from netmark.schemes import Job, Scheme
 from netmark.verification.acceptance import accept_copy, accepted
+from netmark.verification.judge import verdict_on
 
 _EFFORT = 0.26  # a copy's training, as a share of the owner's mark's
 
@@ -58,7 +59,7 @@ def check(model: nn.Module, out: files.PathLike | None, names: Sequence[str]) ->
 def check_unmarked(model: nn.Module, data: Data, key: Key) -> None:
     """A copy made from someone else's would carry her mark too, and so accuse her. Even a faint trace disqualifies."""
     same_task = data.shape == key.shape and data.classes == key.classes[: len(data.classes)]
-    if not same_task or verify(model, key, 1e-3).outcome != "not-detected":
+    if not same_task or verdict_on(model, key, 1e-3).outcome != "not-detected":
         raise NetmarkError(
             "To add recipients to an existing key, give the unmarked model that it was made from. This model has other "
             "classes or inputs, or carries the mark already. For another model, give the path of a new key."
@@ -73,13 +74,14 @@ def issue(
     key, base = key.adding(names), job.model
     job = scheme.training(job, key)
     recipe = job.recipe.lasting(round(_EFFORT * job.recipe.steps(len(job.data.train))) + 1)
-    copies = Copies(restored(copy.deepcopy(base)))
+    copies = Copies(restored(shipped(copy.deepcopy(base))))
     for name in progress.track(names, "Copies", len(names)):
         progress.note(f"Marking the copy for {name}")
         model, copies.accuracies[name] = _made(scheme, replace(job, recipe=recipe), key, name)
         if path is not None and not copies:
             _record(key, added, Path(path).expanduser())
-        copies.made[name] = restored(model) if out is None else _saved(restored(model), _path(base, out, name))
+        model = restored(shipped(model))
+        copies.made[name] = model if out is None else _saved(model, _path(base, out, name))
     return copies, key
 
 
@@ -112,5 +114,5 @@ def _saved(model: nn.Module, path: Path) -> Path:
 
 def _path(model: nn.Module, out: files.PathLike, name: str) -> Path:
     """Only another library's file gets a suffix, since that library tells the format by that."""
-    is_foreign = origin_of(model) or (isinstance(model, Wrapped) and model.suffix)
+    is_foreign = origin_of(model := shipped(model)) or (isinstance(model, Wrapped) and model.suffix)
     return Path(out).expanduser() / (roster.file_name(name) + (formats.suffix(model) if is_foreign else ""))

@@ -111,7 +111,8 @@ def embed(
         if model is None:
             marked, loaded = untrained(cast(DescriptionLike, arch), data)
         else:
-            original, loaded = load_pair(_as_module(model), data, arch, needs_labels=bool(named and named.needs_labels))
+            needs_labels, claim = bool(named and named.needs_labels), known.claim if known else None
+            original, loaded = load_pair(_as_module(model), data, arch, needs_labels=needs_labels, claim=claim)
             marked = copy.deepcopy(original).eval()
         modality = modality_of(loaded.shape)
         modality.require(method := named or _scheme(modality.default_scheme, options, None))

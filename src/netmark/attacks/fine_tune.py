@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from netmark.attacks.common.base import LEARNING_RATE, Attack, AttackOutput, Thief, answered, joined
 from netmark.attacks.common.own_models import head_of
+from netmark.core.errors import NotApplicable
 from netmark.core.modality import modality_of
 from netmark.core.samples import Samples, floats
 from netmark.models.base import device_of, evaluating, tapped, weighted_layers
@@ -170,7 +171,9 @@ class FineTune(Attack):
         if self.fresh_head:
             head_of(model, thief).reset_parameters()
         if self.layers == "last":
-            head_of(model.requires_grad_(False), thief).requires_grad_()
+            head = head_of(model.requires_grad_(False), thief).requires_grad_()
+            if not [*head.parameters()]:
+                raise NotApplicable("A backbone has no last layer to train. `transfer` gives it one.")
         anchor = Anchor(thief, self.consolidation) if self.consolidation else None
         objective = FrozenBody if self.layers == "last" else Tuning
         return model, objective(self.label_noise, self.occlusion, self.adversarial, self.feature_decay, anchor)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from netmark.attacks.common.base import Attack, AttackOutput, Thief
 from netmark.core.errors import NotApplicable
-from netmark.models.base import run, tapped
+from netmark.models.base import Weighted, run, tapped
 
 
 class Axis(NamedTuple):
@@ -56,7 +56,7 @@ def _tensors(module: nn.Module) -> list[Tensor]:
 
 def _candidates(modules: list[nn.Module]) -> Iterator[tuple[int, list[Axis]]]:
     """Axes that may run over the same neurons, given the modules in the order that they ran."""
-    places = [place for place, module in enumerate(modules) if isinstance(module, nn.Conv2d | nn.Linear)]
+    places = [place for place, module in enumerate(modules) if isinstance(module, Weighted)]
     if len(places) < 2:
         return
     writers = [[Axis(tensor, 0) for tensor in _tensors(module)] for module in modules]

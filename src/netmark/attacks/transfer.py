@@ -18,6 +18,7 @@ from netmark.core.errors import NetmarkError, NotApplicable
 from netmark.core.modality import load_data
 from netmark.core.samples import Data, describe, numbered
 from netmark.models.base import accuracy, count_classes, spec_of
+from netmark.models.views import Head, Landmarks, shipped
 from netmark.training import Recipe, fit
 
 _RATES = {"all": 1e-3, "last": 1e-2}
@@ -57,7 +58,10 @@ class Transfer(Attack):
         return data
 
     def _with_new_head(self, thief: Thief, data: Data) -> nn.Module:
-        model = thief.copy().requires_grad_(self.layers == "all")
+        view = thief.copy().requires_grad_(self.layers == "all")
+        if isinstance(view, Landmarks):
+            return Head(view.model, view.layer.in_features, len(data.classes), data.classes)
+        (model := shipped(view)).netmark_outputs = "classes"  # type: ignore[assignment]
         head = head_of(model, thief)
         for name, old in [*head.named_parameters(recurse=False)]:
             setattr(head, name, nn.Parameter(old.new_empty(len(data.classes), *old.shape[1:])))
@@ -67,6 +71,7 @@ class Transfer(Attack):
             arguments = copy.deepcopy(spec.arguments)
             if "id2label" in arguments:
                 arguments |= {"id2label": {str(n): name for n, name in enumerate(data.classes)}, "label2id": None}
+                arguments |= {"problem_type": None}
             vars(model)["spec"] = spec.model_copy(update={"classes": data.classes, "arguments": arguments})
             vars(model).pop("netmark_origin", None)  # its library's files would name the old classes
         if count_classes(model, thief.own.inputs) != len(data.classes):

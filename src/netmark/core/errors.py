@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
+from typing import Any
 
 
 class NetmarkError(ValueError):
@@ -18,6 +19,14 @@ class KeyRejected(NetmarkError):
 
 class Unlabelled(NetmarkError):
     """The data has inputs, and no labels."""
+
+
+class Unframed(NetmarkError):
+    """The data can be read with these details, which only a model that says nothing of itself can take on."""
+
+    def __init__(self, message: str, details: Any = None) -> None:
+        super().__init__(message)
+        self.details = details
 
 
 class NotApplicable(NetmarkError):

@@ -58,6 +58,10 @@ class Modality(ABC):
         """Whether one input of this shape is of this kind. No two modalities fit one shape."""
         return len(shape) == self.rank
 
+    def takes(self, spec: "Spec", shape: Shape) -> bool:
+        """Whether a model so described takes inputs of this shape."""
+        return spec.shape == shape
+
     def recognises(self, source: object) -> bool:
         """Whether data is of this kind, where no model says so. What no modality recognises goes to the default."""
         return False
@@ -247,8 +251,8 @@ def _of_source(source: DataLike, shape: Shape | None) -> Modality:
 
 
 @memory.explained("read the data")
-def load_inputs(source: DataLike, shape: Shape, details: Details) -> Tensor:
-    return modality_of(shape).load_inputs(source, shape, details)
+def load_inputs(source: DataLike, shape: Shape, details: Details | None = None) -> Tensor:
+    return modality_of(shape).load_inputs(source, shape, details or {})
 
 
 @cache

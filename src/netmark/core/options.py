@@ -48,6 +48,8 @@ class Method(Options):
     """A link to where it was published."""
     modality: ClassVar[str | None] = None
     """The kind of input that it needs. None suits any."""
+    outputs: ClassVar[str | None] = None
+    """`embeddings` if it needs a backbone."""
 
 
 def duration(typed: str | float, name: str) -> float:

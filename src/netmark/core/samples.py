@@ -251,5 +251,7 @@ def describe(shape: Sequence[int]) -> str:
 
 
 def floats(inputs: Tensor) -> Tensor:
-    """Stored inputs as models take them: eight bits stand for [0, 1], and floats pass unchanged."""
+    """Stored inputs as models take them: eight bits stand for [0, 1], sixteen for [-1, 1), and floats are kept."""
+    if inputs.dtype == torch.int16:
+        return inputs / 32768
     return inputs / 255 if inputs.dtype == torch.uint8 else inputs

@@ -1,6 +1,7 @@
 """What a model is for: how it learns, what its answer is, and when two answers are the same."""
 
 from abc import ABC, abstractmethod
+from typing import ClassVar
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -8,6 +9,11 @@ from torch import Tensor
 
 class Task(ABC):
     """A model names its task in the attribute `netmark_task`. Without one it is a classifier."""
+
+    is_agreement: ClassVar[bool] = False
+    """Whether the right answer is the unmarked model's own, so that any change is a loss."""
+    budget: ClassVar[float | None] = None
+    """The points that a mark may cost when the owner names no budget, if that is not for the scheme to say."""
 
     @abstractmethod
     def loss(self, outputs: Tensor, labels: Tensor, smoothing: float = 0.0, reduction: str = "mean") -> Tensor: ...
@@ -43,4 +49,10 @@ class Classification(Task):
         return answers == others
 
 
-CLASSIFICATION = Classification()
+class Neighbours(Classification):
+    """A backbone's: its answer is the nearest of some landmarks."""
+
+    is_agreement, budget = True, 10.0
+
+
+CLASSIFICATION, NEIGHBOURS = Classification(), Neighbours()

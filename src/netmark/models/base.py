@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar, cast
 import torch
 from pydantic import PositiveInt
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from netmark.core.errors import NetmarkError, first_line
 from netmark.core.memory import recycling
@@ -18,6 +19,7 @@ from netmark.core.samples import Samples, describe, floats
 from netmark.core.task import CLASSIFICATION, Task
 from netmark.models.adapter import adapted
 
+Weighted = nn.Conv1d | nn.Conv2d | nn.Linear
 Interpolation = Literal["nearest", "bilinear", "bicubic", "lanczos", "box", "hamming"]
 
 
@@ -89,7 +91,22 @@ class Classifier(nn.Module):
     def forward(self, inputs: Tensor) -> Tensor:
         dtype = next((tensor.dtype for tensor in self.net.parameters() if tensor.is_floating_point()), inputs.dtype)
         output = self.net(((inputs - self.mean) / self.std).to(dtype, memory_format=self.layout))
-        return getattr(output, "logits", output)  # Transformers, and Inception while training, return more
+        return plain(output)
+
+
+def plain(output: Any, mask: Tensor | None = None) -> Any:
+    """Transformers, and Inception while training, return more than the logits.
+
+    A Transformers encoder's embedding is the mean of the tokens under a `mask`. Without one it is the first token,
+    or the mean of a feature map or of windows.
+    """
+    if (states := getattr(output, "last_hidden_state", None)) is None or hasattr(output, "logits"):
+        return getattr(output, "logits", output)
+    if mask is not None:
+        return (states * mask[..., None]).sum(1) / mask.sum(1, keepdim=True).clamp(min=1)
+    if states.ndim == 4:
+        return states.mean((2, 3))
+    return states.mean(1) if hasattr(output, "reshaped_hidden_states") else states[:, 0]
 
 
 def spec_of(model: nn.Module) -> Spec | None:
@@ -163,7 +180,7 @@ def count_classes(model: nn.Module, inputs: Tensor) -> int:
     """How many logits the model gives for such samples. Refuses a model that cannot take them."""
     model, given, spec = adapted(model), describe(inputs.shape[1:]), spec_of(model)
     noun = modality_of(inputs.shape[1:]).noun
-    if spec and spec.shape != inputs.shape[1:]:
+    if spec and not modality_of(inputs.shape[1:]).takes(spec, tuple(inputs.shape[1:])):
         raise NetmarkError(
             f"The model takes {noun} of shape {describe(spec.shape)}, but these are {given}. "
             "Give the model and the data that belong together."
@@ -184,8 +201,10 @@ def count_classes(model: nn.Module, inputs: Tensor) -> int:
         ) from None
 
 
-def weighted_layers(model: nn.Module) -> list[nn.Conv2d | nn.Linear]:
-    return [module for module in model.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
+def weighted_layers(model: nn.Module) -> list[Weighted]:
+    """A convolution along time whose weight is computed, as in wav2vec2, has none to change."""
+    layers = (module for module in model.modules() if isinstance(module, Weighted))
+    return [layer for layer in layers if not (isinstance(layer, nn.Conv1d) and is_parametrized(layer))]
 
 
 @contextmanager
@@ -204,11 +223,11 @@ def tapped(layers: Sequence[nn.Module], *, inputs: bool = False) -> Iterator[dic
         yield seen
 
 
-def layers_in_order(model: nn.Module, inputs: Tensor) -> list[nn.Conv2d | nn.Linear]:
+def layers_in_order(model: nn.Module, inputs: Tensor) -> list[Weighted]:
     """The convolutions and linear layers that a forward pass calls, first to last."""
     with tapped(weighted_layers(model)) as seen:
         run(model, inputs[:2])
-    return cast(list[nn.Conv2d | nn.Linear], list(seen))
+    return cast(list[Weighted], list(seen))
 
 
 def inputs_of(model: nn.Module, layer: nn.Module, inputs: Tensor, reduce: Callable[[Tensor], Tensor]) -> Tensor:

@@ -73,7 +73,9 @@ def built_if_known(spec: Spec, outputs: int | None) -> Classifier | None:
 def build(spec: Spec, outputs: int | None = None) -> Classifier:
     if (built := wrappers_of(modality_of(spec.shape)).built(spec, outputs)) is not None:
         return built
-    return classifier(network(spec.arch, spec.shape, outputs or len(spec.classes), spec.arguments), spec)
+    return classifier(
+        network(spec.arch, spec.shape, len(spec.classes) if outputs is None else outputs, spec.arguments), spec
+    )
 
 
 def classifier(net: nn.Module, spec: Spec) -> Classifier:

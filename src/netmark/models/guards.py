@@ -17,6 +17,10 @@ class Guard(nn.Module):
 
     kind: ClassVar[str]
     wraps_model = True
+    is_layer: ClassVar[bool] = False
+    """Whether it is a part of the classifier, and no filter in front of one."""
+    outputs: Any = None
+    """See `views.outputs_of`. With None they are those of the model."""
 
     def __init__(self, model: nn.Module, **settings: Any) -> None:
         super().__init__()
@@ -36,7 +40,7 @@ class Filter(Guard):
 
 def bare(model: nn.Module) -> nn.Module:
     """The classifier behind any guards."""
-    return bare(model.model) if isinstance(model, Guard) else model
+    return bare(model.model) if isinstance(model, Guard) and not model.is_layer else model
 
 
 def coin(inputs: Tensor, count: int) -> Tensor:
@@ -98,7 +102,7 @@ class Diversion(Filter):
         with tapped(weighted_layers(bare(self.model)), inputs=True) as seen:
             logits = self.model(inputs)
         layer, features = [*seen.items()][-1]
-        features = features.movedim(1, -1) if isinstance(layer, nn.Conv2d) else features
+        features = features.movedim(1, -1) if isinstance(layer, nn.Conv1d | nn.Conv2d) else features
         return logits, features.reshape(len(inputs), -1, len(self.centre)).float().mean(1)
 
     def features(self, inputs: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 Names and arguments may come from a suspect's file, so nothing here lets them download, import or open anything.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
@@ -17,6 +17,8 @@ from netmark.core.samples import Shape
 
 IMAGES = "IMAGE_CLASSIFICATION"
 
+_TABLES = "transformers.models.auto.modeling_auto"
+_PROBLEMS = "single_label_classification", "multi_label_classification"
 _LOADING = ("pretrained", "checkpoint_path", "cache_dir", "weights", "model_name", "device", "features_only")
 # These choose code or files, such as attention kernels on the hub, and do not change what the network computes.
 _RUNTIME = ("_implementation", "fusion_config", "transformers_weights", "custom_pipelines", "return_dict", "dtype")
@@ -85,8 +87,23 @@ def is_transformers(net: object) -> bool:
     return any(kind.__module__ == "transformers.modeling_utils" for kind in type(net).__mro__)
 
 
+def is_encoder(net: Any) -> bool:
+    """Whether it is a timm or Transformers network without a head."""
+    if is_transformers(net):
+        return net.base_model is net
+    return hasattr(net, "pretrained_cfg") and getattr(net, "num_classes", None) == 0
+
+
+def encoder_in(settings: Mapping[str, Any]) -> str | None:
+    """The class that a config.json names, if that is one without a head."""
+    imported("transformers")
+    known = import_module(_TABLES).MODEL_MAPPING_NAMES.get(settings.get("model_type"), ())
+    named = settings.get("architectures") or ()
+    return next((name for name in ([known] if isinstance(known, str) else known) if name in named), None)
+
+
 def transformers_class(settings: dict[str, Any], head: str = IMAGES) -> tuple[Any, Any]:
-    """The classifier's class and configuration, from the fields of a config.json."""
+    """The classifier's or encoder's class and configuration, from the fields of a config.json."""
     transformers = imported("transformers")
     name, known = settings.get("model_type"), transformers_classifiers(head)
     if settings.get("auto_map"):
@@ -95,17 +112,18 @@ def transformers_class(settings: dict[str, Any], head: str = IMAGES) -> tuple[An
         raise NetmarkError(f"Transformers has no such classifier of the type '{name}'. Give a classifier.")
     if settings.get("quantization_config"):
         raise NetmarkError("The model is quantised. Give the model as it was before quantising.")
-    if (problem := settings.get("problem_type")) not in (None, "single_label_classification"):
-        raise NetmarkError(f"The model's problem_type is {problem}. netmark needs one class for each input.")
+    if (problem := settings.get("problem_type")) not in (None, *_PROBLEMS):
+        raise NetmarkError(f"The model's problem_type is {problem}. netmark needs a classifier.")
     names = [known[name]] if isinstance(known[name], str) else known[name]
     chosen = next((kind for kind in names if kind in (settings.get("architectures") or ())), names[0])
+    chosen = encoder_in(settings) or chosen
     return getattr(transformers, chosen), transformers.CONFIG_MAPPING[name].from_dict(_inert(settings))
 
 
 def transformers_classifiers(head: str = IMAGES) -> dict[Any, Any]:
     """Model types and their classes' names, less those that build other models from their configuration."""
     imported("transformers")
-    names = getattr(import_module("transformers.models.auto.modeling_auto"), f"MODEL_FOR_{head}_MAPPING_NAMES")
+    names = getattr(import_module(_TABLES), f"MODEL_FOR_{head}_MAPPING_NAMES")
     return {name: kinds for name, kinds in names.items() if name not in ("timm_wrapper", "shieldgemma2")}
 
 

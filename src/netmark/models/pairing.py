@@ -1,20 +1,21 @@
 """Loading a model together with data, and refusing a pair that does not belong together."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from netmark.core import progress, stats
-from netmark.core.errors import NetmarkError, Unlabelled, listed
+from netmark.core.errors import NetmarkError, Unframed, Unlabelled, listed
 from netmark.core.labelmap import natural, plain, positions
-from netmark.core.modality import DataLike, load_data, load_unlabelled, modality_of
+from netmark.core.modality import DataLike, load_data, load_unlabelled, modalities, modality_of
 from netmark.core.samples import NEW_CLASS, Data, Samples, numbered
+from netmark.models import views
 from netmark.models.adapter import adapted
-from netmark.models.base import count_classes, predict, spec_of
+from netmark.models.base import Framing, count_classes, predict, spec_of, task_of
 from netmark.models.formats import ArchLike, ModelLike, as_model
 from netmark.models.formats.modules import Function
 from netmark.models.wrapping import wrappers_of
@@ -27,20 +28,36 @@ _COVERED = 0.3  # of the classes that as many samples would reach, if all were e
 
 
 def load_pair(
-    model: ModelLike, data: DataLike, arch: ArchLike | None = None, *, needs_labels: bool = True
+    model: ModelLike,
+    data: DataLike,
+    arch: ArchLike | None = None,
+    *,
+    needs_labels: bool = True,
+    claim: Mapping[str, Tensor] | None = None,
 ) -> tuple[nn.Module, Data]:
-    """The model, and the data with its labels numbered as the model's outputs are, or else given by the model."""
-    module = as_model(model, arch)
-    spec = spec_of(module)
-    shape, framing = (spec.shape, spec.framing) if spec else (None, None)
+    """The model, and the data with its labels numbered as the model's outputs are, or else given by the model.
+
+    A backbone or a multi-label model comes as its view: the one in a key's `claim`, if there is one.
+    """
+    module, truth, claim = as_model(model, arch), views.multi_hot(data), claim or {}
+    outputs = "labels" if "label_sets" in claim else views.outputs_of(module)
+    if truth is not None and outputs != "embeddings":
+        module, loaded = _read(module, cast(tuple[Any, Any], data)[0], load_unlabelled)
+        return views.by_label_sets(module, loaded, truth, claim.get("label_sets"))
     try:
-        loaded = load_data(data, shape, framing)
+        module, loaded = _read(module, data, load_data)
     except Unlabelled:
-        if needs_labels:
+        if needs_labels and outputs == "classes":
             raise
-        loaded = load_unlabelled(data, shape, framing)
-        return (module := _fed(module, loaded)), _labelled_by(module, loaded)
-    module = _fed(module, loaded)
+        module, loaded = _read(module, data, load_unlabelled)
+    if outputs == "embeddings":
+        return views.by_landmarks(module, loaded, claim.get("landmarks"))
+    if outputs == "labels" and not isinstance(module, views.LabelSets):
+        loaded = replace(loaded, train=(loaded.train + loaded.test).sample(_MOST_UNLABELLED))
+        return views.by_label_sets(module, loaded, None, claim.get("label_sets"))
+    if not loaded.classes:
+        return module, _labelled_by(module, loaded)
+    spec = spec_of(module)
     classes = _classes(module, loaded.train)
     count = len(classes)
     if spec and classes == loaded.classes != numbered(count):
@@ -51,12 +68,20 @@ def load_pair(
     return module, loaded.renumbered(order, classes)
 
 
-def _fed(model: nn.Module, data: Data) -> nn.Module:
+def _read(model: nn.Module, source: DataLike, load: Callable[..., Data]) -> tuple[nn.Module, Data]:
+    """The data as the model takes it. A model that says nothing of itself is instead made to take the data."""
+    if spec := spec_of(model):
+        return model, load(source, spec.shape, spec.framing)
+    stated = (wrappers_of(each).expected(model) for each in modalities())
+    try:
+        data = load(source, *next(filter(None, stated), (None, None)))
+    except Unframed as error:
+        data = load(source, None, Framing(details=error.details))
     if isinstance(model, Function):
         model.details = data.details
-    elif spec_of(model) is None and (fed := wrappers_of(modality_of(data.shape)).fed(model, data)) is not None:
-        return adapted(fed)
-    return model
+    elif (fed := wrappers_of(modality_of(data.shape)).fed(model, data)) is not None:
+        return adapted(fed), data
+    return model, data
 
 
 def _classes(model: nn.Module, samples: Samples) -> tuple[str, ...]:
@@ -89,7 +114,7 @@ def does_the_task(model: nn.Module, data: Data) -> bool:
 
 def require_trained(model: nn.Module, data: Data) -> None:
     """Refuse a pair on which further training would harm the model in a way that its test accuracy cannot show."""
-    if not data.labelled:
+    if not data.labelled or task_of(model).is_agreement:
         return
     if set(data.lacking) - {NEW_CLASS}:
         raise NetmarkError(
@@ -115,7 +140,9 @@ def require_trained(model: nn.Module, data: Data) -> None:
             f"preprocessing (it must take {modality.contract}). Check that the model and the data belong together."
         )
     counts = torch.bincount(data.train.labels, minlength=len(data.classes)).tolist()
-    if empty := [name for name, count in zip(data.classes, counts, strict=True) if not count]:
+    if not isinstance(model, views.View) and (
+        empty := [name for name, count in zip(data.classes, counts, strict=True) if not count]
+    ):
         progress.note(
             f"{data.name} has no training {modality.noun} of {listed(empty)}, so the model may forget those classes."
         )

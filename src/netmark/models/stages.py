@@ -107,7 +107,7 @@ class Anatomy:
         if self.head not in seen:
             return logits, logits
         features = seen[self.head].float()
-        features = features.movedim(1, -1) if isinstance(self.head, nn.Conv2d) else features
+        features = features.movedim(1, -1) if isinstance(self.head, nn.Conv1d | nn.Conv2d) else features
         features = features.reshape(len(logits), -1, features.shape[-1]).mean(1)
         return logits, F.adaptive_avg_pool1d(features, _WIDEST // 2) if features.shape[1] > _WIDEST else features
 

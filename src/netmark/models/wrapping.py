@@ -8,9 +8,11 @@ from torch import nn
 
 from netmark.core import files
 from netmark.core.modality import modalities
-from netmark.core.samples import Data, Samples
-from netmark.models.base import Classifier, Spec
+from netmark.core.samples import Data, Samples, Shape
+from netmark.models.adapter import restored
+from netmark.models.base import Classifier, Framing, Spec
 from netmark.models.description import Description
+from netmark.models.views import shipped
 
 if TYPE_CHECKING:
     from netmark.models.formats.weights import Folder
@@ -72,6 +74,14 @@ class Wrappers:
         """From a module of the user's own, which says nothing of itself, once its data are known."""
         return None
 
+    def expected(self, model: nn.Module) -> tuple[Shape, Framing] | None:
+        """What a module of the user's own says of its inputs, so that files are decoded to suit it."""
+        return None
+
+    def around(self, net: nn.Module, spec: Spec) -> Classifier | None:
+        """What `fed` made, from the user's own network and the spec in its file."""
+        return None
+
     def created(self, description: Description, data: Data) -> Classifier | None:
         """With an untrained head, from an architecture that the user typed. It may download pretrained weights."""
         return None
@@ -92,4 +102,5 @@ def first(attempt: Callable[[Wrappers], nn.Module | None]) -> nn.Module | None:
 
 
 def handed_back(model: nn.Module) -> Any:
-    return model.handed_back() if isinstance(model, Wrapped) else model
+    inner = model if (own := shipped(model)) is model else restored(own)
+    return inner.handed_back() if isinstance(inner, Wrapped) else inner

@@ -10,6 +10,7 @@ from netmark.core.key import Key
 from netmark.models import formats
 from netmark.models.base import accuracy
 from netmark.models.pairing import does_the_task
+from netmark.models.views import shipped
 from netmark.schemes import Job, Scheme
 from netmark.schemes.common.base import Copy
 from netmark.schemes.common.fidelity import Cost
@@ -52,7 +53,7 @@ def accepted(scheme: Scheme, job: Job, key: Key, recipient: str | None = None) -
         "accuracy": cost.accuracy,
         "accuracy_before": cost.accuracy_before,
         "varied": float(job.fidelity.is_varied),
-        "labelled": float(job.data.labelled),
+        "labelled": float(job.data.labelled and not job.fidelity.is_agreement),
         "worst_class": float(cost.worst_class),
         "worst_class_loss": cost.worst_class_loss,
         "control_recall": scheme.recall(as_suspect(job.unmarked, key.classes), key),
@@ -73,5 +74,5 @@ def _require_within_budget(cost: Cost, job: Job, key: Key, recipient: str | None
 
 
 def check_saved(scheme: Scheme, marked: nn.Module, path: files.PathLike, key: Key) -> None:
-    if verdict_on(scheme.served(formats.load(path, arch=marked), key), key).outcome != "detected":
+    if verdict_on(scheme.served(formats.load(path, arch=shipped(marked)), key), key).outcome != "detected":
         raise NetmarkError(f"{path} does not verify after saving. Check the disk, and embed again with a new key.")

@@ -10,6 +10,7 @@ from netmark.core import memory, price, roster, stats
 from netmark.core.errors import Inconclusive, NetmarkError, NotApplicable
 from netmark.core.key import Key
 from netmark.core.records import Details, Verdict
+from netmark.models.views import shipped
 from netmark.schemes.common.base import Challenge, Finding, Scheme
 from netmark.schemes.common.keys import ordinary, scheme_of
 from netmark.verification.suspects import opened
@@ -103,6 +104,7 @@ def _examined(
     scheme: Scheme, suspect: AlignedSuspect, key: Key, alpha: float, challenge: Challenge | None
 ) -> tuple[str, Finding]:
     """How the suspect was asked, in words, and what was found."""
+    suspect.read_as(key)
     try:
         alignment = suspect.align(ordinary(key), bool(challenge and challenge.unaltered))
     except OtherTask:
@@ -117,7 +119,7 @@ def _examined(
 
 def verdict_on(model: nn.Module, key: Key, alpha: float | None = None) -> Verdict:
     """For a module in this process."""
-    with opened(model, key) as oracle:
+    with opened(shipped(model), key) as oracle:
         return judge(AlignedSuspect(oracle, key.classes), key, alpha)
 
 

@@ -4,10 +4,11 @@ from torch import Tensor, nn
 
 from netmark.attacks.common.base import Thief, asked
 from netmark.core.errors import Diverged, NetmarkError, NotApplicable
-from netmark.models.base import accuracy, layers_in_order, reinitialised, spec_of
+from netmark.models.base import Weighted, accuracy, layers_in_order, reinitialised, spec_of
 from netmark.models.building import create
 from netmark.models.formats import load
 from netmark.models.guards import bare
+from netmark.models.views import Landmarks
 from netmark.training import fit
 from netmark.training.tuning import recipe_for
 
@@ -22,10 +23,16 @@ def honest(thief: Thief, number: int) -> nn.Module:
     return thief.once(("honest", number), train)
 
 
-def head_of(model: nn.Module, thief: Thief) -> nn.Conv2d | nn.Linear:
+def head_of(model: nn.Module, thief: Thief) -> Weighted:
     if not (layers := layers_in_order(model, thief.own.inputs)):
         raise NotApplicable("The model has no convolution or linear layer to serve as its last.")
     return layers[-1]
+
+
+def landmarks_of(model: nn.Module) -> Landmarks:
+    if not isinstance(model, Landmarks):
+        raise NotApplicable("This attack works on a backbone's embeddings, and this model gives classes.")
+    return model
 
 
 def pretrained(model: nn.Module, thief: Thief, steps: int) -> nn.Module:

@@ -12,7 +12,7 @@ from netmark.attacks.common.base import Attack, Thief
 from netmark.attacks.fine_tune import rates_around, usual_rate
 from netmark.core.errors import NotApplicable
 from netmark.core.samples import Samples
-from netmark.models.base import batch_size, run, tapped, weighted_layers
+from netmark.models.base import Weighted, batch_size, run, tapped, weighted_layers
 from netmark.training import Objective, Recipe, fit
 from netmark.training.tuning import recipe_for
 
@@ -57,7 +57,7 @@ class KeepingZeros(Objective):
             yield
 
 
-def layers_to_change(model: nn.Module) -> list[nn.Conv2d | nn.Linear]:
+def layers_to_change(model: nn.Module) -> list[Weighted]:
     if not (layers := weighted_layers(model)):
         raise NotApplicable("The model has no convolution or linear layer.")
     return layers
@@ -85,7 +85,7 @@ def recalibrate(model: nn.Module, thief: Thief) -> None:
     twins = {
         layer: twin
         for layer, twin in zip(model.modules(), original.modules(), strict=True)
-        if isinstance(layer, nn.Conv2d | nn.Linear | nn.BatchNorm2d) and layer.bias is not None
+        if isinstance(layer, Weighted | nn.BatchNorm1d | nn.BatchNorm2d) and layer.bias is not None
     }
     with tapped([*twins.values()]) as before:
         run(original, inputs)

@@ -2,17 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from importlib import import_module
+from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from netmark.core.errors import KeyRejected
 from netmark.core.key import Key
 from netmark.core.modality import DataLike, Modality
 from netmark.core.records import Details
 from netmark.core.samples import Data, Samples, Shape, floats
 from netmark.core.streams import Stream
 from netmark.modalities.image import pictures
+from netmark.modalities.image.span import ImageWrappers, Span
 from netmark.models.base import Framing, Spec, device_of, predict, run, spec_of
 from netmark.training import seeded
 
@@ -39,15 +43,23 @@ class Image(Modality):
     def load_inputs(self, source: DataLike, shape: Shape, details: Details) -> Tensor:
         from netmark.modalities.image.data.load import load_pixels
 
-        return load_pixels(source, shape)
+        return load_pixels(source, shape, details)
 
     def load_unlabelled(self, source: DataLike, shape: Shape | None, framing: Framing | None) -> Data:
         from netmark.modalities.image.data.load import load_unlabelled
 
-        return Data.without_labels(load_unlabelled(source, shape, framing))
+        return Data.without_labels(load_unlabelled(source, shape, framing), framing.details if framing else None)
 
     def stored(self, inputs: Tensor) -> Tensor:
         return pictures.quantised(inputs)
+
+    def external(self, inputs: Tensor, details: Details) -> Tensor:
+        return span.widened(inputs) if (span := Span.of(details)) else inputs
+
+    def internal(self, given: Any, shape: Shape, details: Details) -> Tensor:
+        if (span := Span.of(details)) and np.shape(given)[1:] == shape:
+            return span.narrowed(np.asarray(given))
+        return super().internal(given, shape, details)
 
     def normalisation(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
         std, mean = torch.std_mean(inputs, (0, 2, 3))
@@ -138,6 +150,8 @@ class Image(Modality):
         return kept
 
     def check_key(self, key: Key) -> None:
+        if (span := Span.of(key.details)) and len(span.low) != key.shape[0]:
+            raise KeyRejected.because("its range of values does not fit its images")
         if key.claim.keys() & {"pixel_mean", "pixel_std"}:
             for name in ("pixel_mean", "pixel_std"):
                 shared = name in key.claim and key.claim[name].numel() == 1
@@ -181,6 +195,10 @@ class Image(Modality):
     @property
     def forms(self) -> object:
         return import_module("netmark.modalities.image.forms").FORMS  # training needs none
+
+    @property
+    def wrappers(self) -> object:
+        return ImageWrappers()
 
     @property
     def guards(self) -> Mapping[str, type[nn.Module]]:

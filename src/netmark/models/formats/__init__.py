@@ -16,6 +16,7 @@ from netmark.models.description import Description, DescriptionLike, read
 from netmark.models.formats import checkpoints, folders, modules, native, peft_folders, weights
 from netmark.models.formats import weights as sources
 from netmark.models.formats.assembly import origin_of
+from netmark.models.views import shipped
 from netmark.models.wrapping import Wrapped
 
 __all__ = ["ArchLike", "ModelLike", "as_given", "as_model", "check_target", "load", "save", "suffix"]
@@ -119,7 +120,7 @@ def save(model: nn.Module | Estimator, path: files.PathLike) -> None:
         'detected'
     """
     model = adapter.as_stored(as_given(model))
-    model = weights_of(model)
+    model = shipped(weights_of(model))
     check_target(model, path)
     origin = origin_of(model)
     if isinstance(model, Wrapped) and _in_own_format(model, path):
@@ -134,7 +135,7 @@ def save(model: nn.Module | Estimator, path: files.PathLike) -> None:
 
 def check_target(model: nn.Module, path: files.PathLike) -> None:
     """Refuse a path that `save` would fail on. Call it before long work."""
-    model = weights_of(model)
+    model = shipped(weights_of(model))
     ending = Path(path).suffix.lower()
     if ending == ".onnx":
         raise NetmarkError(f"{path} would not be ONNX. Save the model under another name, then run `netmark export`.")
@@ -150,7 +151,7 @@ def check_target(model: nn.Module, path: files.PathLike) -> None:
 
 def suffix(model: nn.Module) -> str:
     """How the name of a saved copy ends: with nothing if it is a folder."""
-    origin = origin_of(model)
+    origin = origin_of(model := shipped(model))
     if isinstance(model, Wrapped):
         return weights.SAFETENSORS if model.suffix is None else model.suffix
     return "" if peft_folders.holds(model) else origin.suffix if origin else weights.SAFETENSORS

@@ -16,10 +16,10 @@ from netmark.models.adapter import adapted
 from netmark.models.base import Classifier, run
 from netmark.models.building import build
 from netmark.models.description import Description
-from netmark.models.formats import peft_folders, timm_config, transformers_config, weights
+from netmark.models.formats import native, peft_folders, timm_config, transformers_config, weights
 from netmark.models.formats.assembly import Origin, assembled, fill, redescribed
 from netmark.models.freezing import is_peft
-from netmark.models.libraries import explained, is_transformers
+from netmark.models.libraries import explained, is_encoder, is_transformers
 
 Scorer = Callable[[Any], Any]
 
@@ -38,7 +38,7 @@ class Function(nn.Module):
 
 def needs_wrapping(net: Any) -> bool:
     """Whether it is known not to take plain pixels."""
-    return is_transformers(net.get_base_model() if is_peft(net) else net)
+    return is_transformers(net.get_base_model() if is_peft(net) else net) or is_encoder(net)
 
 
 def wrap(net: nn.Module, given: Description) -> nn.Module:
@@ -57,7 +57,7 @@ def wrap(net: nn.Module, given: Description) -> nn.Module:
             return redescribed(net, given.but(arch="", arguments={}))
     description = given.over(recorded)
     model = assembled(net, description, origin.model_copy(update={"overruled": bool(given.size)}))
-    if _can_be_rebuilt(model, 1 if origin.config.get("num_classes") == 1 else None):
+    if _can_be_rebuilt(model, native.head_width(model)):
         return model
     # The user changed its layers, so its library could not load it from a folder.
     return assembled(net, description.but(arch=type(net).__name__ + ":changed", arguments={}), None)

@@ -8,7 +8,7 @@ from torch import nn
 
 from netmark.core import files, tensorfile
 from netmark.core.errors import NetmarkError
-from netmark.core.modality import modalities
+from netmark.core.modality import modalities, modality_of
 from netmark.core.records import Details
 from netmark.models.adapter import adapted
 from netmark.models.base import Classifier, Spec, spec_of, weighted_layers
@@ -16,8 +16,10 @@ from netmark.models.building import built_if_known, classifier
 from netmark.models.description import Description, check_limits
 from netmark.models.formats.assembly import Origin, bounded, fill, origin_of, own_net, redescribed
 from netmark.models.formats.weights import StoredWeights
-from netmark.models.guards import GUARDS, Guard, bare
+from netmark.models.guards import GUARDS, Guard
 from netmark.models.libraries import explained
+from netmark.models.views import Head, LabelSets, Landmarks, outputs_of
+from netmark.models.wrapping import wrappers_of
 
 FORMAT = 1
 TAG = "netmark-model"
@@ -31,8 +33,8 @@ class _Header(tensorfile.Header):
     """Innermost first."""
     origin: Origin | None = None
     """For a timm or Transformers model, so that it can become a folder again."""
-    outputs: Literal[1] | None = None
-    """Where one logit stands for two classes."""
+    outputs: Literal[0, 1] | None = None
+    """Where one logit stands for two classes, or a backbone has none."""
 
 
 def save(model: nn.Module, path: files.PathLike) -> None:
@@ -46,21 +48,23 @@ def save(model: nn.Module, path: files.PathLike) -> None:
         format=FORMAT,
         spec=inner.spec if isinstance(inner, Classifier) else None,
         guards=guards,
-        outputs=1 if _has_one_logit(inner) else None,
+        outputs=head_width(inner),
         origin=origin if origin and origin.format in ("timm", "transformers") else None,
     )
     files.write(
         path,
         tensorfile.pack(
-            TAG, header.model_dump_json(exclude=None if header.outputs else {"outputs"}), model.state_dict()
+            TAG, header.model_dump_json(exclude={"outputs"} if header.outputs is None else None), model.state_dict()
         ),
     )
 
 
-def _has_one_logit(model: nn.Module) -> bool:
-    """In the networks that netmark can build by name, the head is the last layer."""
+def head_width(model: nn.Module) -> Literal[0, 1] | None:
+    """Where it is not the number of classes. In the networks that netmark can build by name, the head comes last."""
     spec, layers = spec_of(model), weighted_layers(model)
-    return bool(spec and len(spec.classes) == 2 and layers and len(layers[-1].weight) == 1)
+    if outputs_of(model) == "embeddings":
+        return 0
+    return 1 if spec and len(spec.classes) == 2 and layers and len(layers[-1].weight) == 1 else None
 
 
 def load(stored: StoredWeights, given: Description, instance: nn.Module | None) -> nn.Module:
@@ -73,8 +77,8 @@ def load(stored: StoredWeights, given: Description, instance: nn.Module | None) 
         built = built_if_known(spec, header.outputs) if spec else None
     if built is not None:
         model = built
-    elif (net := own_net(given, None if instance is None else bare(instance))) is not None:
-        model = classifier(net, spec) if spec else net
+    elif (net := own_net(given, None if instance is None else _innermost(instance))) is not None:
+        model = (wrappers_of(modality_of(spec.shape)).around(net, spec) or classifier(net, spec)) if spec else net
         given = given.but(arch="", arguments={})  # the class may have moved since
     else:
         raise NetmarkError(
@@ -92,5 +96,10 @@ def load(stored: StoredWeights, given: Description, instance: nn.Module | None) 
     return model if spec else redescribed(model, given)
 
 
+def _innermost(model: nn.Module) -> nn.Module:
+    return _innermost(model.model) if isinstance(model, Guard) else model
+
+
 def _guard(kind: str) -> type[nn.Module]:
-    return ChainMap(GUARDS, *(dict(each.guards) for each in modalities()))[kind]
+    layers: dict[str, type[nn.Module]] = {layer.kind: layer for layer in (Head, Landmarks, LabelSets)}
+    return ChainMap(GUARDS, layers, *(dict(each.guards) for each in modalities()))[kind]

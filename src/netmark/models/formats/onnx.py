@@ -20,6 +20,7 @@ from netmark.models.building import is_own
 from netmark.models.description import undescribed
 from netmark.models.formats import ArchLike, ModelLike, as_given
 from netmark.models.libraries import imported
+from netmark.models.views import shipped
 from netmark.models.wrapping import Wrapped
 
 _Axes = dict[str, dict[int, str]]
@@ -58,7 +59,7 @@ def export(model: ModelLike, out: files.PathLike, arch: ArchLike | None = None) 
         raise NetmarkError(f"The name of an ONNX file ends in .onnx, and {out} does not. Change it.")
     files.check_apart(out, model=model)
     imported("onnx"), imported("onnxruntime", "onnx")
-    module = answering(copy.deepcopy(weights_of(as_given(model, arch))).cpu().eval())
+    module = answering(copy.deepcopy(shipped(weights_of(as_given(model, arch)))).cpu().eval())
     if (spec := spec_of(module)) is None:
         raise undescribed(arch if isinstance(arch, str) and is_own(arch) else "")
     if sum(tensor.nbytes for tensor in module.state_dict().values()) >= _MOST_BYTES:

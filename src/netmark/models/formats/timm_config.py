@@ -31,13 +31,11 @@ _FALLBACK: dict[str, Any] = {
 
 
 def count(config: dict[str, Any]) -> int:
-    """How many outputs the model has."""
+    """How many classes the model has: none if it is a backbone."""
     found = (config.get("model_args") or {}).get("num_classes", config.get("num_classes"))
     found = _settings(config).get("num_classes", 1000) if found is None else found
-    if not isinstance(found, int) or not 1 <= found <= MAX_CLASSES:
-        raise NetmarkError(
-            f"The model has {found} classes. Give a trained classifier with 1 to {MAX_CLASSES:,} outputs."
-        )
+    if not isinstance(found, int) or not 0 <= found <= MAX_CLASSES:
+        raise NetmarkError(f"The model has {found} classes. Give a trained model with up to {MAX_CLASSES:,} outputs.")
     return found
 
 

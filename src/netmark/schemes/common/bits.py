@@ -24,7 +24,7 @@ from netmark.schemes.common.recipients import Tracing, tracers
 from netmark.schemes.common.triggers import counted
 from netmark.training import Objective
 
-Layer = nn.Conv2d | nn.Linear
+Layer = nn.Conv1d | nn.Conv2d | nn.Linear
 Reader = Callable[[], Tensor]
 
 

@@ -7,6 +7,7 @@ from torch import nn
 from netmark.core.key import Key
 from netmark.core.samples import Data
 from netmark.models import adapter
+from netmark.models.base import task_of
 from netmark.models.freezing import unfrozen
 from netmark.schemes.common.base import Job, Loop, Scheme
 from netmark.schemes.common.keys import blank_key
@@ -26,7 +27,7 @@ def mark(
 ) -> tuple[Job, Key]:
     """Mark `model` in place, under a new key with this secret, or again under a key that exists."""
     unmarked = copy.deepcopy(model) if trained else None
-    job = Job(model, data, data.train, recipe, scheme.budget if budget is None else budget, unmarked, loop)
+    job = Job(model, data, data.train, recipe, budget or task_of(model).budget or scheme.budget, unmarked, loop)
     with unfrozen(model):
         if isinstance(key := secret, Key):
             scheme.embed_again(job, key)

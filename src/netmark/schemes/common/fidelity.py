@@ -76,6 +76,7 @@ class Fidelity:
     right: Tensor
     logits: Tensor
     """For `samples`."""
+    is_agreement: bool = False
 
     @classmethod
     def of(cls, model: nn.Module, data: Data, most: int | None = None) -> Self:
@@ -84,6 +85,9 @@ class Fidelity:
         sources, task = torch.arange(len(test)), task_of(model)
         copies = most or max(min(_COPIES, _MOST_VALUES // math.prod(data.shape)), 1000)
         logits = run(model, test) if data.labelled else None
+        if logits is not None and task.is_agreement:
+            right = torch.ones(len(test), dtype=torch.bool)
+            return cls(test.relabelled(task.answers(logits)), False, test[:0], sources, right, logits, True)
         if is_varied := logits is None or not _is_unseen(task.same(task.answers(logits), test.labels), model, data):
             sources = torch.arange(len(test)).repeat(min(40, math.ceil(copies / len(test))))[:copies]
             logits = run(model, samples := varied_copies(test.sample(len(test))[sources]))
@@ -102,11 +106,13 @@ class Fidelity:
 
     @cached_property
     def scale(self) -> float:
-        return calibration(self.logits, self.samples.labels)
+        return 1.0 if self.is_agreement else calibration(self.logits, self.samples.labels)
 
     @cached_property
     def chances(self) -> Tensor:
         """For each of `samples`, how likely each class is to be the right one."""
+        if self.is_agreement:
+            return F.one_hot(self.samples.labels, self.logits.shape[1]).float()
         return (self.scale * self.logits).softmax(1)
 
     @property

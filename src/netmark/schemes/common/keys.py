@@ -9,6 +9,7 @@ from netmark.core.errors import KeyRejected, NetmarkError
 from netmark.core.key import Key
 from netmark.core.samples import Data, Samples
 from netmark.models.base import correct, spec_of
+from netmark.models.views import claim_of
 from netmark.schemes.common.base import Scheme
 
 
@@ -40,10 +41,11 @@ def blank_key(scheme: Scheme, model: nn.Module, data: Data, secret: bytes, *, tr
     """
     key = Key(scheme.name, scheme.model_dump(mode="json"), data.classes, data.shape, secret).describing(data.details)
     key.modality.require(scheme)
-    count = max(60, min(4 * len(data.classes), scheme.ordinary_values // math.prod(data.shape)))
+    size = math.prod(data.shape) * key.modality.stored_type.itemsize
+    count = max(60, min(4 * len(data.classes), scheme.ordinary_values // size))
     sample = data.train.balanced(3 * count, key.stream / "ordinary")
     known = (sample[correct(model, sample)] if trained and data.labelled else sample).balanced(count)
-    key = key.claiming(ordinary=known.inputs, ordinary_labels=known.labels)
+    key = key.claiming(ordinary=known.inputs, ordinary_labels=known.labels, **claim_of(model))
     return key.claiming(**key.modality.preprocessing(spec)) if (spec := spec_of(model)) else key
 
 

@@ -8,11 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from netmark.core.errors import NetmarkError, first_line
+from netmark.core.errors import NetmarkError, NotApplicable, first_line
 from netmark.core.files import PathLike
 from netmark.core.key import Key, KeyLike, as_key
 from netmark.core.samples import describe, floats
 from netmark.models.base import batches
+from netmark.models.views import claim_of
 from netmark.schemes.common.base import Job
 from netmark.schemes.common.service import Service
 from netmark.schemes.tiebreaking import recorded
@@ -31,6 +32,8 @@ def rule(job: Job, key: Key, points: float) -> dict[str, Tensor]:
 
     Half of the coins pick the second answer, which is then right less often by the gap between the two chances.
     """
+    if claim_of(job.model):
+        raise NotApplicable("ties chooses between two classes, and this model does not answer with one. Use spread.")
     chances = job.fidelity.chances.topk(2).values
     gaps = (chances[:, 0] - chances[:, 1]).sort().values
     # A tie just past the last affordable one would be met in part.
@@ -82,6 +85,8 @@ class TieBreaker:
         self.scale, self.gap = key.claim["tie_rule"].tolist()
         self.stream = key.bound  # drawn now, so that no query waits for it
         self._is_checked = False
+        self.is_inside = False
+        """Whether inputs come as netmark's floats, even where users' own differ from those."""
         self.disk = None if record is None else TieRecord(record, key, create=True)
 
     def __call__(self, inputs: Any, scores: Any, client: str) -> Any:
@@ -114,7 +119,7 @@ class TieBreaker:
 
     def _stored(self, inputs: Any, rows: NDArray[np.intp]) -> Tensor:
         key = self.key
-        if isinstance(inputs, Tensor) and inputs.shape[1:] == key.shape:
+        if isinstance(inputs, Tensor) and inputs.shape[1:] == key.shape and (self.is_inside or not key.details):
             return key.modality.stored(floats(inputs[rows].detach().cpu()))
         inputs = inputs.detach().cpu().numpy() if isinstance(inputs, Tensor) else inputs
         try:
@@ -158,6 +163,7 @@ class TiedModel(Service):
     def __init__(self, model: nn.Module, key: Key, record: PathLike | None = None) -> None:
         super().__init__(model, key, record)
         self.breaker = TieBreaker(key, record)
+        self.breaker.is_inside = True
 
     def forward(self, inputs: Tensor) -> Tensor:
         scores = self.model(inputs)

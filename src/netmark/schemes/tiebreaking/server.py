@@ -24,6 +24,7 @@ ANONYMOUS = "anonymous"
 
 def application(model: nn.Module, breaker: TieBreaker, client_header: str, scores: bool) -> Starlette:
     key, spec, device = breaker.key, spec_of(model.eval()), device_of(model)
+    breaker.is_inside = True
 
     def answered(body: bytes, client: str) -> tuple[dict[str, Any], int]:
         try:

@@ -6,7 +6,7 @@ alone. Those are bound into the key before its labels or signs are drawn, so the
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from itertools import compress, cycle, filterfalse, islice
@@ -18,6 +18,7 @@ from torch import Tensor
 
 from netmark.core import stats
 from netmark.core.errors import Inconclusive
+from netmark.core.key import Key
 from netmark.core.modality import modality_of
 from netmark.core.samples import Samples, floats
 from netmark.core.suspect import DECLINED, Suspect
@@ -25,8 +26,7 @@ from netmark.models.pairing import beyond_luck
 from netmark.verification.suspects.forms import Candidates, Form, forms_of
 from netmark.verification.suspects.labelling import Grades, Labelling, graded
 from netmark.verification.suspects.oracle import Answer, Faltered, Label, Oracle, Refused, Unanswered
-
-Ask = Callable[[Tensor, Form], list[Answer]]
+from netmark.verification.suspects.reading import Ask, reading, reads_vectors
 
 _GLANCE, _STEP = 16, 60
 _WORSE, _BETTER, _REORDERED, _CLEARLY = -1.5, 1.5, 2.5, 3.0  # in standard errors of the difference between two forms
@@ -54,6 +54,12 @@ class AlignedSuspect(Suspect):
         self.form, self.labelling = Form(), Labelling(classes, oracle.names)
         self._canaries: Canaries | None = None
         self._kinds: dict[Label, int] = {}
+        self._ask: Ask = self._counted
+
+    def read_as(self, key: Key) -> None:
+        """For the key of a backbone or a multi-label model."""
+        if reads_vectors(key):
+            self.oracle.wants_vectors, self._ask = True, reading(self._counted, key)
 
     def align(self, samples: Samples, unaltered: bool = False) -> str:
         """Settle the form and the labelling, and say what they are. Raises `Inconclusive` unless it does the task.
@@ -61,7 +67,7 @@ class AlignedSuspect(Suspect):
         With `unaltered` it is shown no variants of the samples, and no other form once it gets them all right.
         """
         oracle, noun = self.oracle, modality_of(samples.shape).noun
-        search = FormSearch(self._counted, samples, Labelling(self.labelling.classes, oracle.names), unaltered)
+        search = FormSearch(self._ask, samples, Labelling(self.labelling.classes, oracle.names), unaltered)
         try:
             best = (search.as_in_format_1 if oracle.first_format else search.best)(oracle.candidates)
         except OtherTask as other:
@@ -69,7 +75,7 @@ class AlignedSuspect(Suspect):
             raise
         self.form, self.labelling, self.takes_floats = best.form, best.grades.labelling, best.form.takes_floats
         self.groups = self.labelling.groups if self.labelling.joined else None
-        self._canaries = None if oracle.steady else Canaries(self._counted, oracle, samples, best)
+        self._canaries = None if oracle.steady else Canaries(self._ask, oracle, samples, best)
         return (
             f"Sent as {best.form}, the suspect got {int(best.grades.right.sum())} of {len(samples)} ordinary "
             f"{noun} right. {self.labelling}"
@@ -97,7 +103,7 @@ class AlignedSuspect(Suspect):
         return torch.tensor([self._kinds.setdefault(label, len(self._kinds)) for label in labels], dtype=torch.int64)
 
     def _answers(self, inputs: Tensor) -> list[Answer]:
-        return self._canaries.among(inputs) if self._canaries and len(inputs) else self._counted(inputs, self.form)
+        return self._canaries.among(inputs) if self._canaries and len(inputs) else self._ask(inputs, self.form)
 
     def _counted(self, inputs: Tensor, form: Form) -> list[Answer]:
         self.queries += len(inputs)

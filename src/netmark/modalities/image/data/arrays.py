@@ -12,10 +12,13 @@ from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset, TensorDataset
 
 from netmark.core import memory
-from netmark.core.errors import NetmarkError
+from netmark.core.errors import NetmarkError, Unframed
+from netmark.core.records import Details
 from netmark.core.samples import Shape, describe
 from netmark.modalities.image.data import tones
 from netmark.modalities.image.data.source import Picture, RawData, Split, check_size, reading
+from netmark.modalities.image.span import Span
+from netmark.models.description import MAX_CHANNELS
 
 _ROUNDING = 1e-3
 """How far arithmetic may have pushed a float pixel outside [0, 1]."""
@@ -34,25 +37,36 @@ def as_array(values: Any) -> NDArray[Any]:
     return np.asarray(values, object) if array.dtype.kind == "U" else array  # or NaN among names would become "nan"
 
 
-def to_pixels(splits: list[NDArray[Any]], shape: Shape | None) -> list[Tensor]:
+def to_pixels(splits: list[NDArray[Any]], shape: Shape | None, details: Details) -> list[Tensor]:
     splits = [_channels_first(images, shape) for images in splits]
+    if span := Span.of(details):
+        return [span.narrowed(images) for images in splits]
     if all(images.dtype == np.uint16 for images in splits) and max(map(np.max, splits)) > 255:
         band = tones.band(frame for images in splits for frame in images) or tones.FULL
         splits = [np.stack([tones.narrowed(frame, band) for frame in images]) for images in splits]
-    return [torch.from_numpy(np.require(_eight_bit(images), requirements=["C", "W"])) for images in splits]
+    try:
+        return [torch.from_numpy(np.require(_eight_bit(images), requirements=["C", "W"])) for images in splits]
+    except Unframed as error:
+        raise Unframed(str(error), Span.around(splits[0]).details) from None
 
 
 def _channels_first(images: NDArray[Any], shape: Shape | None) -> NDArray[Any]:
     one_colour_image = images.shape[2:] == (3,) and images.shape[1:] != (shape or ())[1:]
     layouts = [images[:, None]] if images.ndim == 3 and not one_colour_image else []
     if images.ndim == 4:
-        layouts = [layout for layout in (images, images.transpose(0, 3, 1, 2)) if layout.shape[1] in (1, 3)]
+        both = images, images.transpose(0, 3, 1, 2)
+        layouts = [layout for layout in both if layout.shape[1] in (1, 3) or layout.shape[1:] == shape]
+        layouts = layouts or [each for each in both if _has_bands(each.shape[1:])]
     if not layouts:
         raise NetmarkError(
-            f"The images are an array of shape {images.shape}. Reshape it to NCHW or NHWC with 1 or 3 channels, "
-            "or to NHW."
+            f"The images are an array of shape {images.shape}. Reshape it to NHW, or to NCHW or NHWC with up to "
+            f"{MAX_CHANNELS} channels, and fewer of those than rows or columns."
         )
     return next((layout for layout in layouts if layout.shape[1:] == shape), layouts[0])
+
+
+def _has_bands(shape: Shape) -> bool:
+    return shape[0] <= MAX_CHANNELS and shape[0] < min(shape[1:])
 
 
 def _eight_bit(images: NDArray[Any]) -> NDArray[np.uint8]:
@@ -71,7 +85,7 @@ def _eight_bit(images: NDArray[Any]) -> NDArray[np.uint8]:
         if fractions:
             part = np.rint(part.astype(np.float32) * 255)
         elif low < 0 or high > 255 or (part != np.rint(part)).any():
-            raise NetmarkError(
+            raise Unframed(
                 f"Pixel values run from {low:g} to {high:g}. Give floats in [0, 1] or whole numbers from 0 to 255, "
                 "without normalisation: the model applies its own."
             )

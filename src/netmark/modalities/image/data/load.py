@@ -16,6 +16,7 @@ from netmark.core.catalogue import known_as, local_copy
 from netmark.core.errors import NetmarkError, unknown
 from netmark.core.files import PathLike, visible
 from netmark.core.modality import DataLike
+from netmark.core.records import Details
 from netmark.core.samples import Data, Samples, Shape, Stored, describe
 from netmark.modalities.image.catalogue import DATASETS
 from netmark.modalities.image.data.archives import IDX_NAME, read_cifar, read_idx, read_npz
@@ -53,10 +54,10 @@ def load_images(source: DataLike, shape: Shape | None, framing: Framing | None) 
         )
     note_copies(data)
     mirrors = data.shape[0] == 3 and found.mirrors and "gtsrb" not in name.lower()
-    return _coloured(replace(data, mirrors=mirrors), shape)
+    return _coloured(replace(data, mirrors=mirrors, details=framing.details if framing else {}), shape)
 
 
-def load_pixels(source: DataLike, shape: Shape) -> Tensor:
+def load_pixels(source: DataLike, shape: Shape, details: Details) -> Tensor:
     """All the training images, labelled or not, as uint8 NCHW squashed into `shape`. None is held out."""
     if isinstance(source, Data):
         return conformed(source.train.inputs, shape)
@@ -64,7 +65,7 @@ def load_pixels(source: DataLike, shape: Shape) -> Tensor:
     train = Split([*found.strays, *found.train.images], None) if found.strays else found.train
     _require_images([train], name)
     check_size(len(train.images) * prod(shape), f"{len(train.images):,} pictures of {describe(shape)}")
-    pixels = _pixels([train], shape, Framing(), resizable=True)[0]
+    pixels = _pixels([train], shape, Framing(details=details), resizable=True)[0]
     return conformed(pixels.read() if isinstance(pixels, Stored) else pixels, shape)
 
 
@@ -99,7 +100,7 @@ def _require_images(splits: list[Split], name: str) -> None:
 
 def _pixels(splits: list[Split], shape: Shape | None, framing: Framing, resizable: bool) -> list[Tensor | Stored]:
     if not isinstance(splits[0].images, list):
-        return [*to_pixels([as_array(split.images) for split in splits], shape)]
+        return [*to_pixels([as_array(split.images) for split in splits], shape, framing.details)]
     from netmark.modalities.image.data.pictures import decode
 
     pixels = decode([picture for split in splits for picture in split.images], shape, framing, resizable)

@@ -10,6 +10,7 @@ import numpy as np
 from netmark.core import memory
 from netmark.core.errors import NetmarkError, listed
 from netmark.core.files import visible
+from netmark.core.sources import split_in
 from netmark.modalities.image.data.source import (
     IMAGE_FIELDS,
     LABEL_FIELDS,
@@ -21,7 +22,6 @@ from netmark.modalities.image.data.source import (
     Split,
     check_size,
     reading,
-    split_in,
 )
 
 _REMEDY = "Download or export it again, with one column of picture files and one of labels."
