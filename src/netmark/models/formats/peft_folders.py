@@ -1,10 +1,11 @@
 """PEFT's folders: an adapter's configuration and weights, on a base model that lies elsewhere."""
 
+import copy
 import json
 import os
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors
 import torch
@@ -19,12 +20,15 @@ from netmark.models.formats import folders, transformers_config, weights
 from netmark.models.formats.assembly import Origin, assembled, bounded, net_of, origin_of, own_net, require_fit
 from netmark.models.freezing import is_peft
 from netmark.models.libraries import explained, imported
+from netmark.models.wrapping import Wrapped, first
 
 CONFIG, _WEIGHTS, _DESCRIPTION = "adapter_config.json", "adapter_model.safetensors", "netmark.json"
 FILES = (CONFIG, _WEIGHTS, _DESCRIPTION, transformers_config.PROCESSOR, "README.md")
 """All that `save` writes, and so all that it may replace."""
 ARCH = "PeftModel:adapter"
 """No library can build it from a netmark file's header."""
+SEQUENCES = "SEQ_CLS"
+"""The task of an adapter that brings a head for a text encoder."""
 
 _PREFIX = "base_model.model."
 _METHODS = "LORA", "ADALORA", "LOHA", "LOKR", "IA3", "OFT"
@@ -34,23 +38,58 @@ _STARTS = "True", "False", "gaussian", "orthogonal", "eva", "olora", "pissa"
 _DESCRIBED = {"size", "resize", "interpolation", "rounding", "mean", "std", "classes"}
 
 
+class Adapter(NamedTuple):
+    """What a folder holds."""
+
+    folder: weights.Folder
+    base: weights.Folder
+    settings: dict[str, Any]
+    tensors: dict[str, Tensor]
+    trained: dict[str, Tensor]
+    """The same, by their names in the base."""
+
+    def on(self, net: nn.Module) -> nn.Module:
+        return _filled(net, self.settings, self.tensors, self.folder.name)
+
+
 def load(folder: weights.Folder, given: Description, instance: nn.Module | None) -> nn.Module:
     """The base is the user's own network if they gave one, and otherwise the one that the folder names."""
-    peft, settings, tensors = imported("peft"), _settings(folder), _tensors(folder)
+    settings, tensors = checked(folder.json(CONFIG), folder.name), _tensors(folder)
     stated = Description.parse({name: value for name, value in folder.json(_DESCRIPTION).items() if name in _DESCRIBED})
     described = given.but(arch="", arguments={}).over(stated)
+    trained = {name.removeprefix(_PREFIX): tensor for name, tensor in tensors.items()}
     with explained(f"load {folder.name}"), warnings.catch_warnings(action="ignore"):
-        if (net := own_net(given, instance)) is not None:
+        if not (isinstance(instance, Wrapped) and holds(instance)) and (net := own_net(given, instance)) is not None:
             spec = None if instance is None else spec_of(instance)
             description, origin = (described.over(Description.of(spec)) if spec else described), None
         else:
-            trained = {name.removeprefix(_PREFIX): tensor for name, tensor in tensors.items()}
-            net, description, origin = folders.parts(_base(folder, settings), described, trained, folder)
-        if not is_peft(net):
-            with bounded(net.state_dict() | tensors):
-                net = peft.PeftModel(net, peft.PeftConfig.from_peft_type(**settings))
-        _fill(net, tensors, folder.name)
-    return wrapped(net, description, origin)
+            found = Adapter(folder, _base(folder, settings), settings, tensors, trained)
+            named = described.but(arch=given.arch)
+            if (processed := first(lambda each: getattr(each, "under", lambda *_: None)(found, named))) is not None:
+                return processed
+            net, description, origin = folders.parts(found.base, described, trained, folder)
+        return wrapped(_filled(net, settings, tensors, folder.name), description, origin)
+
+
+def attached(net: nn.Module, settings: dict[str, Any]) -> nn.Module:
+    """With an untrained adapter."""
+    peft = imported("peft")
+    kind = peft.PeftModelForSequenceClassification if settings["task_type"] else peft.PeftModel
+    with warnings.catch_warnings(action="ignore"):
+        return kind(net, peft.PeftConfig.from_peft_type(**copy.deepcopy(settings)))
+
+
+def settings_of(net: Any) -> dict[str, Any]:
+    """As its file would hold them."""
+    return json.loads(json.dumps(net.peft_config[net.active_adapters[0]].to_dict(), default=sorted))
+
+
+def _filled(net: nn.Module, settings: dict[str, Any], tensors: dict[str, Tensor], source: str) -> nn.Module:
+    if not is_peft(net):
+        with bounded(net.state_dict() | tensors):
+            net = attached(net, settings)
+    _fill(net, tensors, source)
+    return net
 
 
 def wrapped(net: nn.Module, description: Description, base: Origin | None) -> nn.Module:
@@ -67,8 +106,13 @@ def holds(model: nn.Module) -> bool:
 
 
 def save(model: nn.Module, path: files.PathLike) -> None:
+    with files.writing_folder(path, FILES) as draft:
+        write(model, draft)
+
+
+def write(model: nn.Module, draft: Path) -> None:
     net: Any = net_of(model)
-    with files.writing_folder(path, FILES) as draft, warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"):
         try:
             net.save_pretrained(os.fspath(draft), selected_adapters=net.active_adapters, save_embedding_layers=False)
         except safetensors.SafetensorError as error:  # its word for a full disk
@@ -78,13 +122,17 @@ def save(model: nn.Module, path: files.PathLike) -> None:
                 file.rename(draft / file.name)
             inner.rmdir()
         if spec := spec_of(model):
-            (draft / _DESCRIPTION).write_text(Description.of(spec).model_dump_json(include=_DESCRIBED))
+            stated = spec if isinstance(model, Wrapped) else Description.of(spec)
+            fields = {"classes"} if isinstance(model, Wrapped) else _DESCRIBED
+            (draft / _DESCRIPTION).write_text(stated.model_dump_json(include=fields))
         if (origin := origin_of(model)) and origin.processor:
             (draft / transformers_config.PROCESSOR).write_text(json.dumps(origin.processor, indent=2))
 
 
-def _settings(folder: weights.Folder) -> dict[str, Any]:
-    settings = folder.json(CONFIG) | {"eva_config": None, "auto_mapping": None, "task_type": None}
+def checked(settings: dict[str, Any], source: str) -> dict[str, Any]:
+    """Those of an adapter_config.json that may be followed."""
+    task = SEQUENCES if settings.get("task_type") == SEQUENCES else None
+    settings = settings | {"eva_config": None, "auto_mapping": None, "task_type": task}
     odd = [name for name, value in settings.items() if value and name.endswith(("_config", "_replication"))]
     if str(settings.get("init_lora_weights", True)).partition("_niter_")[0] not in _STARTS:
         odd.append("init_lora_weights")
@@ -92,7 +140,7 @@ def _settings(folder: weights.Folder) -> dict[str, Any]:
         odd.append("peft_type")
     if odd:
         raise NetmarkError(
-            f"{CONFIG} in {folder.name} sets {odd[-1]} to {settings.get(odd[-1])!r:.80}, which netmark does not follow "
+            f"{CONFIG} in {source} sets {odd[-1]} to {settings.get(odd[-1])!r:.80}, which netmark does not follow "
             "from a file, as such settings can run code or open other files. Load the PeftModel in Python and pass it."
         )
     return settings

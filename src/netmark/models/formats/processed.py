@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,10 +17,14 @@ from netmark.core.records import Details
 from netmark.core.samples import Data, Shape, numbered
 from netmark.models.base import Classifier, Framing, Spec, device_of
 from netmark.models.description import Description, check_classes
-from netmark.models.formats import folders, onnx, transformers_config, weights
+from netmark.models.formats import folders, onnx, peft_folders, transformers_config, weights
 from netmark.models.formats.weights import Folder
+from netmark.models.freezing import is_peft
 from netmark.models.libraries import explained, is_transformers, transformers_class, transformers_classifiers
 from netmark.models.wrapping import Wrapped, Wrappers
+
+_ADAPTER = "netmark_adapter"
+_HEAD = re.compile(r"(classifier|score|\w+\.out_proj)\.weight")
 
 
 class Processor(ABC):
@@ -44,6 +49,10 @@ class Processor(ABC):
     @abstractmethod
     def shape(self) -> Shape:
         """Of one input, as its modality stores it."""
+
+    def suiting(self, config: Any) -> Self:
+        """For a network with this configuration."""
+        return self
 
     @property
     def details(self) -> Details:
@@ -80,7 +89,7 @@ class Processed(Wrapped):
     @property
     def written(self) -> tuple[str, ...]:
         """All that `save` writes, and so all that it may replace."""
-        return *folders.FILES, *self.processor.names
+        return *(peft_folders.FILES if is_peft(self.net) else folders.FILES), *self.processor.names
 
     def check_target(self, path: files.PathLike) -> None:
         files.check_folder(path, self.written)
@@ -92,7 +101,10 @@ class Processed(Wrapped):
                 (draft / name).write_text(self.processor.texts[name], "utf-8")
 
     def write(self, folder: Path) -> None:
-        transformers_config.save(self.net, self.spec.classes, folder)
+        if is_peft(self.net):
+            peft_folders.write(self, folder)
+        else:
+            transformers_config.save(self.net, self.spec.classes, folder)
 
     def as_onnx(self) -> Any:
         """It takes the network's own arguments, as a Transformers export does, and holds the processor's files."""
@@ -114,6 +126,8 @@ class ProcessedWrappers(Wrappers):
     """As in the name of Transformers' own table, MODEL_FOR_{head}_MAPPING_NAMES."""
     processor: ClassVar[type[Processor]]
     model: ClassVar[type[Processed]] = Processed
+    task: ClassVar[str | None] = None
+    """The task_type of its adapters, if PEFT has one."""
 
     def takes(self, config: Mapping[str, Any]) -> bool:
         """Whether a config.json is that of such a classifier."""
@@ -123,9 +137,10 @@ class ProcessedWrappers(Wrappers):
         return bool({*([known] if isinstance(known, str) else known)} & {*(config.get("architectures") or ())})
 
     def adopted(self, model: Any, given: Description) -> nn.Module | None:
-        if not is_transformers(model) or not self.takes(config := settings_of(model)):
+        base = model.get_base_model() if is_peft(model) else model
+        if not is_transformers(base) or not self.takes(config := settings_of(base)):
             return None
-        found = weights.find(model.name_or_path) if model.name_or_path else None
+        found = weights.find(base.name_or_path) if base.name_or_path and not given.arch else None
         return self.assembled(model, config, given, *([found] if isinstance(found, Folder) else []))
 
     def opened(self, found: Path | Folder, given: Description) -> nn.Module | None:
@@ -136,13 +151,29 @@ class ProcessedWrappers(Wrappers):
             net = transformers_config.trained(config, folders.tensors_in(found), found.name, head=self.head)
         return self.assembled(net, config, given, found)
 
+    def under(self, adapter: peft_folders.Adapter, given: Description) -> nn.Module | None:
+        """From a PEFT folder. Its base may be a bare encoder, since the adapter brings a head."""
+        config = adapter.base.json(folders.CONFIG)
+        if not (self.takes(config) or (self.task and adapter.settings["task_type"] == self.task)):
+            return None
+        config["architectures"] = None
+        heads = (len(tensor) for name, tensor in adapter.trained.items() if _HEAD.fullmatch(name))
+        check_classes(count := next(heads, 0) or config.get("num_labels") or 0)
+        if count and count != len(config.get("id2label") or ()):
+            config = {name: config[name] for name in config.keys() - {"id2label", "label2id"}} | {"num_labels": count}
+        tensors = folders.tensors_in(adapter.base)
+        net = transformers_config.trained(config, tensors, adapter.base.name, adapter.trained, head=self.head)
+        net.name_or_path = adapter.settings["base_model_name_or_path"]
+        config = settings_of(net)
+        return self.assembled(adapter.on(net), config, given, adapter.folder, adapter.base)
+
     def created(self, description: Description, data: Data) -> Classifier | None:
         """`pretrained:OWNER/NAME`, or a folder: that encoder under a new head."""
         library, _, name = description.arch.partition(":")
         if library != "pretrained" or "/" not in name or not isinstance(found := weights.find(name), Folder):
             return None
         config = found.json(folders.CONFIG) | {"architectures": None, "problem_type": None, "_name_or_path": name}
-        config |= {"id2label": dict(enumerate(data.classes)), "label2id": None}
+        config |= {"id2label": {str(number): each for number, each in enumerate(data.classes)}, "label2id": None}
         with explained(f"get the pretrained weights of {name}"):
             net = transformers_config.trained(config, folders.tensors_in(found), name, head=self.head, new_head=True)
         return self.assembled(net, settings_of(net) | {"_name_or_path": name}, description.but(arch=""), found)
@@ -151,8 +182,12 @@ class ProcessedWrappers(Wrappers):
         if not spec.arch.startswith("transformers:"):
             return None
         with explained(f"build {spec.arch}"):
-            kind, config = transformers_class(copy.deepcopy(spec.arguments), self.head)
-            return self.model(kind(config).to(torch.float32), spec, self.processor(spec.processor))
+            settings: dict[str, Any] = copy.deepcopy(spec.arguments)
+            adapter = settings.pop(_ADAPTER, None)
+            kind, config = transformers_class(settings, self.head)
+            net = kind(config).to(torch.float32)
+            net = peft_folders.attached(net, peft_folders.checked(adapter, "the model")) if adapter else net
+            return self.model(net, spec, self.processor(spec.processor))
 
     def assembled(self, net: Any, config: Mapping[str, Any], given: Description, *places: Folder) -> Processed:
         """The processor is that of the folder that the user's `arch` names, or else of the first of these places."""
@@ -162,7 +197,7 @@ class ProcessedWrappers(Wrappers):
                 f"The model has no {self.processor.names[0]} beside it. Save its processor into its folder with "
                 "save_pretrained, or give the folder that has one as --arch (in Python, arch=)."
             )
-        count = max(2, net.config.num_labels)
+        count, processor = max(2, net.config.num_labels), processor.suiting(net.config)
         classes = given.classes or transformers_config.class_names(net.config) or numbered(count)
         if len(classes) != count:
             raise NetmarkError(f"The model has {count} outputs, but {len(classes)} class names. Give one for each.")
@@ -171,7 +206,7 @@ class ProcessedWrappers(Wrappers):
             arch=f"transformers:{net.config.model_type}",
             shape=processor.shape,
             classes=classes,
-            arguments=dict(config),
+            arguments={**config, _ADAPTER: peft_folders.settings_of(net)} if is_peft(net) else dict(config),
             processor=processor.texts,
             **fields,
         )

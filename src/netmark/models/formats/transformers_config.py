@@ -76,6 +76,8 @@ def trained(
             output_loading_info=True,
         )
     unused = [name for name in report["unexpected_keys"] if ".pooler." not in name]  # left over from pretraining
+    if set(later).intersection(report["missing_keys"]):  # the adapter's head takes the place of pretraining's
+        unused = [name for name in unused if name.startswith(f"{net.base_model_prefix}.")]
     if new_head:
         own = f"{net.base_model_prefix}."
         later, unused = [name for name in net.state_dict() if not name.startswith(own) or ".pooler." in name], []
@@ -96,7 +98,8 @@ def save(net: Any, classes: tuple[str, ...], folder: Path) -> None:
             net.save_pretrained(folder, state_dict=tensorfile.plain(net.state_dict()))
         except safetensors.SafetensorError as error:  # its word for a full disk
             raise OSError(first_line(error)) from None
-        if classes != numbered(len(classes)) and len(classes) == net.config.num_labels:
+        count = net.config.num_labels  # it is out of date if a thief has exchanged the head
+        if classes and (len(classes) != max(2, count) or (count > 1 and classes != numbered(count))):
             config = type(net.config).from_dict(net.config.to_dict())
             config.id2label = dict(enumerate(classes))
             config.label2id = {name: number for number, name in enumerate(classes)}
