@@ -1,189 +1,27 @@
-"""Folders of pictures, with a folder for each class, and perhaps for splits, folds or patients."""
+"""Folders of pictures, and the tables of labels that some published ones have."""
 
 import re
-import unicodedata
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from netmark.core import progress
+from netmark.core import folders
 from netmark.core.errors import NetmarkError, listed
-from netmark.core.files import visible
-from netmark.core.labelmap import positions
-from netmark.modalities.image.data.source import (
-    PICTURE_SUFFIXES,
-    SPLITS,
-    TEST_SPLITS,
-    TRAIN_SPLITS,
-    Picture,
-    RawData,
-    Split,
-    reading,
-    split_in,
-)
-
-_FOLD = re.compile(r"(k|cv)?[\W_]*fold[\W_]*\d+", re.IGNORECASE)
-_WORDS = (
-    "k?fold|cv|split|batch|part|shard|chunk|(sub)?set|group|patient|sub(ject)?|participant|person|user|writer|donor|"
-    "case|study|series|scan|slide|plate|sample|session|visit|run|trial|exp(eriment)?|day|week|site|hospital|"
-    "cent(er|re)|lab|cam(era)?|device|video|clip|seq(uence)?"
-)
-_GROUP = re.compile(rf"^({_WORDS})[\W_]+\w|(?<![a-z])({_WORDS})[\W_]*\d|^(19|20)\d\d([-_.]?\d\d){{1,2}}(?!\d)")
-"""site_berlin, scans_batch2 or a date."""
-_CLASS = re.compile(r"class|label|categor|grade|stage|level|type|digit|^[cn]\d+$")
-_WRAPPERS = {"image", "images", "img", "imgs", "photos", "pictures", "frames", "data", "mask", "masks", "thumbnails"}
-
-
-@dataclass(frozen=True)
-class Folder:
-    path: Path
-    loose: list[Picture]
-    children: list["Folder"]
-    """The subfolders that hold pictures at some depth."""
-
-    def pictures(self) -> list[Picture]:
-        return self.loose + [picture for child in self.children for picture in child.pictures()]
-
-    def only_child(self) -> "Folder | None":
-        return self.children[0] if len(self.children) == 1 and not self.loose else None
-
-    def unwrapped(self) -> "Folder":
-        """For a split that keeps everything one level down: train/images, or train/train."""
-        child = self.only_child()
-        return child if child and child.path.name.lower() in ("images", self.path.name.lower()) else self
-
-    def lowered(self) -> "Folder":
-        """Without its first level of subfolders: fold_0/cat and fold_1/cat both become subfolders."""
-        loose = [picture for child in self.children for picture in child.loose]
-        return Folder(self.path, self.loose + loose, [inner for child in self.children for inner in child.children])
-
-    def names(self) -> list[str]:
-        return sorted({child.path.name for child in self.children})
-
-
-def scan(path: Path, ancestors: frozenset[Path] = frozenset()) -> Folder:
-    ancestors |= {path.resolve()}
-    folder = Folder(path, [], [])
-    for entry in visible(path):
-        if entry.is_dir():
-            if entry.resolve() not in ancestors and ((child := scan(entry, ancestors)).loose or child.children):
-                folder.children.append(child)
-        elif entry.suffix.lower() in PICTURE_SUFFIXES:
-            folder.loose.append(Picture(str(entry), entry))
-    return folder
-
-
-def splits_first(root: Folder) -> Folder:
-    """cat/train and cat/test as train/cat and test/cat. Any other tree is returned as it is."""
-    splits: dict[str, Folder] = {}
-    for outer in root.children:
-        if outer.loose or not all(map(split_in, outer.names())):
-            return root
-        for inner in outer.children:
-            name = split_in(inner.path.name)
-            split = splits.setdefault(name, Folder(root.path / name, [], []))
-            split.children.append(Folder(outer.path, inner.loose, inner.children))
-    if len(splits) < 2 or splits.keys().isdisjoint(TRAIN_SPLITS) or all(map(split_in, root.names())):
-        return root
-    if root.children[1:] and all(re.search(r"(fold|split|cv)[\W_]*\d", name.lower()) for name in root.names()):
-        first, second = ({Path(picture.name).name for picture in fold.pictures()} for fold in root.children[:2])
-        if first == second:  # cross-validation: one fold's test pictures are the others' training pictures
-            return root.children[0]
-    return Folder(root.path, root.loose, list(splits.values()))
-
-
-def at_classes(top: Folder) -> Folder:
-    """The tree from the level of its classes, which may lie below folds, batches or patients."""
-    names, found = top.names(), top.lowered()
-    while found.children and _is_groups(found.names()):
-        found = found.lowered()
-    if names and all(map(_FOLD.fullmatch, names)):
-        return found
-    inner = found.names()
-    recurring = 1 < len(inner) < len(found.children) or (len(names) == 1 and _is_groups(names))
-    if not recurring or len(found.loose) - len(top.loose) >= len(top.pictures()) / 2:
-        return top
-    said = f"The classes of {top.path} are taken to be"
-    if _is_groups(names) or (_is_serial(names) and not _is_serial(inner)):
-        progress.note(f"{said} {listed(inner, 3)}. If they are {listed(names, 3)}, start those names with class_.")
-        return found
-    if len(inner) <= len(found.children) / 2 and not _is_serial(inner):
-        progress.note(f"{said} {listed(names, 3)}. If they are {listed(inner, 3)}, start the outer names with group_.")
-    return top
-
-
-def at_known(top: Folder, classes: Sequence[str]) -> Folder:
-    """A test split from its first level that has only these classes, if there is one."""
-    level = top
-    while names := level.names():
-        if len(positions(names, classes)) == len(names):
-            return level
-        level = level.lowered()
-    return top
-
-
-def _is_groups(names: list[str]) -> bool:
-    """Whether the names say how pictures were gathered or stored, and not what they show."""
-    spaced = (re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).lower() for name in names)
-    return all(name in _WRAPPERS or (_GROUP.search(name) and not _CLASS.match(name)) for name in spaced)
-
-
-def _is_serial(names: list[str]) -> bool:
-    """Whether the names are identifiers, such as P07 or 8863. Small numbers are usually classes."""
-    if all(map(str.isdecimal, names)):
-        return min(map(int, names)) >= 1000
-    stems = {re.sub(r"\d+", "0", name) for name in names}
-    return len(stems) == 1 and "0" in stems.pop() and not _CLASS.search(names[0].lower())
+from netmark.core.sources import Files, reading
+from netmark.modalities.image.data.source import PICTURES, RawData
 
 
 def read_folder(path: Path) -> RawData | None:
     """None if there are no pictures. Unlabelled if there are fewer than two classes."""
-    root = scan(path)
-    while child := root.only_child():
-        root = child
-    root = splits_first(root)
-    splits = _splits(root)
-    train = next((splits[name] for name in TRAIN_SPLITS if name in splits), None)
-    if splits and not train:  # folds may lie beside a test folder
-        rest = Folder(root.path, root.loose, [child for child in root.children if not split_in(child.path.name)])
-        if (train := at_classes(rest)) is rest and len(root.children) > 1:
-            raise NetmarkError(f"{root.path} has a test folder but no train folder. Add one, or give one split's path.")
-        train = root if train is rest else train
-    else:
-        train = at_classes(train or root)
-    if len(classes := train.names()) < 2:
-        return RawData(Split(pictures, None), resizable=True) if (pictures := train.pictures()) else None
-    tests = (_labelled(at_known(splits[name], classes)) for name in TEST_SPLITS if name in splits)
-    is_gtsrb = any(train.children[0].path.glob("GT-*.csv"))
-    test = next(filter(None, tests), None)
-    return RawData(_by_class(train), test, resizable=True, mirrors=not is_gtsrb, strays=train.loose)
+    if not (found := folders.read(path, PICTURES, _labelled)):
+        return None
+    is_gtsrb = found.train.labels is not None and any(found.train.paths[0].parent.glob("GT-*.csv"))
+    return replace(RawData.of(found), mirrors=not is_gtsrb)
 
 
-def _by_class(folder: Folder) -> Split:
-    children = sorted(folder.children, key=lambda child: child.path.name)
-    parts = [child.pictures() for child in children]
-    names = [unicodedata.normalize("NFC", child.path.name) for child in children]  # macOS stores accents apart
-    return Split([picture for part in parts for picture in part], np.repeat(names, list(map(len, parts))))
-
-
-def _splits(root: Folder) -> dict[str, Folder]:
-    """The subfolders that are splits. Names alone do not tell: 'train' and 'test tube' may be classes."""
-    named = [(name, child.unwrapped()) for child in root.children if (name := split_in(child.path.name))]
-    nested = any(len(child.children) > 1 for _, child in named)
-    if not nested and any(child.path.name.lower() not in SPLITS for child in root.children):
-        return {}
-    if len(splits := dict(named)) < len(named):
-        paths = listed([str(child.path) for _, child in named])
-        raise NetmarkError(f"Two of these folders name the same split: {paths}. Merge them, or move one away.")
-    return splits
-
-
-def _labelled(test: Folder) -> Split | None:
-    """A test split's classes come from its subfolders, or from the table that Tiny ImageNet or GTSRB has."""
-    if test.children:
-        return _by_class(test)
+def _labelled(test: folders.Folder) -> Files | None:
+    """By the table that Tiny ImageNet or GTSRB has."""
     for folder in (test.path, *test.path.absolute().parents[:3]):
         for table in (folder / "val_annotations.txt", folder / "GT-final_test.csv"):
             if table.is_file():
@@ -191,7 +29,7 @@ def _labelled(test: Folder) -> Split | None:
     return None
 
 
-def _looked_up(pictures: list[Picture], table: Path) -> Split:
+def _looked_up(pictures: list[Path], table: Path) -> Files:
     remedy = "Use the file as it was published, or move the pictures into one subfolder for each class."
     with reading(table, remedy):
         rows = [re.findall(r'[^\s;,"]+', line) for line in table.read_text("utf-8-sig").splitlines()]
@@ -201,7 +39,7 @@ def _looked_up(pictures: list[Picture], table: Path) -> Split:
         labels = {row[0]: row[-1].zfill(5) for row in rows if len(row) == len(header) and row[-1].isdecimal()}
     else:
         raise NetmarkError(f"The last column of {table} is not ClassId. {remedy}")
-    names = [Path(picture.name).name for picture in pictures]
+    names = [picture.name for picture in pictures]
     if missing := [name for name in names if name not in labels]:
         raise NetmarkError(f"{table} gives no class for {listed(missing, 3)}. {remedy}")
-    return Split(pictures, np.array([labels[name] for name in names]))
+    return Files(pictures, np.array([labels[name] for name in names]))
