@@ -1,0 +1,1 @@
+"""Sound classifiers: their data, networks, and the attacks that need waveforms."""
