@@ -15,7 +15,8 @@ from netmark.models import description
 from netmark.models.formats import ArchLike, ModelLike, as_model, is_function
 from netmark.verification.suspects.alignment import AlignedSuspect
 from netmark.verification.suspects.forms import Form, forms_of
-from netmark.verification.suspects.local import CallableOracle, ModuleOracle, OnnxOracle
+from netmark.verification.suspects.graphs import GRAPHS
+from netmark.verification.suspects.local import CallableOracle, GraphOracle, ModuleOracle
 from netmark.verification.suspects.oracle import Oracle
 from netmark.verification.suspects.remote.endpoint import Endpoint
 
@@ -32,7 +33,7 @@ def as_suspect(suspect: LocalLike, classes: tuple[str, ...]) -> AlignedSuspect:
 def opened(
     suspect: SuspectLike, key: Key, arch: ArchLike | None = None, settings: Mapping[str, Any] | None = None
 ) -> Iterator[Oracle]:
-    """Any suspect, for the length of one verification. `settings` describe an endpoint or an ONNX file."""
+    """Any suspect, for the length of one verification. `settings` describe an endpoint or a graph's file."""
     name = os.fspath(suspect) if isinstance(suspect, str | os.PathLike) else ""
     suffix, settings = Path(name).suffix.lower(), settings or {}
     if isinstance(suspect, Endpoint) or "://" in name or suffix in (".toml", ".json"):
@@ -44,12 +45,12 @@ def opened(
             suspect = suspect.but(**settings)
         with HttpOracle(suspect, key) as server:
             yield server
-    elif suffix == ".onnx":
+    elif suffix in GRAPHS:
         described = description.read(None if isinstance(arch, nn.Module) else arch)
-        yield OnnxOracle(Path(name).expanduser(), key, settings, described)
+        yield GraphOracle(Path(name).expanduser(), key, settings, described)
     elif settings:
         raise NetmarkError(
-            "--set describes an HTTP endpoint or an ONNX file, and this suspect is neither. Leave it out."
+            "--set describes an HTTP endpoint or an ONNX or TFLite file, and this suspect is neither. Leave it out."
         )
     else:
         yield _local(suspect, key, arch)

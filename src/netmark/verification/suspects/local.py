@@ -1,7 +1,6 @@
-"""Suspects in this process: any callable, a torch module, or an ONNX file."""
+"""Suspects in this process: any callable, a torch module, or an exported graph."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,9 +18,8 @@ from netmark.core.options import field_name
 from netmark.core.samples import describe
 from netmark.models.base import batch_size, run, spec_of
 from netmark.models.description import Description, read
-from netmark.models.formats.onnx import session_of
-from netmark.models.libraries import imported
 from netmark.verification.suspects.forms import Candidates, Form, forms_of, presuming, sides
+from netmark.verification.suspects.graphs import GRAPHS
 from netmark.verification.suspects.oracle import Answer, Oracle, Refused, Reply, filled
 from netmark.verification.suspects.replies import answers_in
 from netmark.verification.suspects.vectors import as_vector, chosen
@@ -46,7 +44,8 @@ class CallableOracle(Oracle):
 
     @torch.no_grad()
     def ask(self, inputs: Tensor, form: Form) -> list[Reply]:
-        return [Reply(self._answers(part, form)) for part in inputs.split(self.fixed_batch or batch_size(inputs))]
+        size = self.fixed_batch or form.batch or batch_size(inputs)
+        return [Reply(self._answers(part, form)) for part in inputs.split(size)]
 
     def _given(self, inputs: Tensor) -> Any:
         return self.key.modality.external(inputs, self.key.details) if self.key else inputs
@@ -88,8 +87,8 @@ def _array(reply: Any) -> NDArray[Any]:
     return np.asarray(reply)
 
 
-class OnnxOracle(CallableOracle):
-    """Only ONNX Runtime's own operators run, and only the file's own folder is read."""
+class GraphOracle(CallableOracle):
+    """An ONNX or TFLite file."""
 
     steady = True
 
@@ -100,11 +99,10 @@ class OnnxOracle(CallableOracle):
         if strange := said.keys() - {*options, "classes"}:
             raise unknown("option", min(strange), [*options, "classes"])
         classes, forms = read({"classes": said.pop("classes", ())}).classes, kinds.parse(said)
-        super().__init__(partial((session := _session(path)).run, None), key)
-        self.title, self.file, self.width = f"the ONNX file {path.name}", path, len(key.classes)
-        inputs, entry, self.outputs = session.get_inputs(), {}, [output.name for output in session.get_outputs()]
-        with suppress(KeyError, TypeError, ValueError, RecursionError):  # only `netmark export` writes this entry
-            entry = dict(json.loads(session.get_modelmeta().custom_metadata_map["netmark"]))
+        super().__init__((graph := GRAPHS[path.suffix.lower()](path)).run, key)
+        self.title, self.file, self.width = f"the {graph.format} file {path.name}", path, len(key.classes)
+        inputs, entry, self.outputs = graph.inputs, graph.entry, graph.outputs
+        with suppress(KeyError, TypeError):  # only `netmark export` writes this entry
             self.names = tuple(map(str, entry["classes"]))
         self.feed = forms.feed(key, inputs, path, entry, described) if inputs else None
         kind = inputs[0].type.removeprefix("tensor(").removesuffix(")") if len(inputs) == 1 else None
@@ -114,9 +112,9 @@ class OnnxOracle(CallableOracle):
         self.fixed_batch, *dims = sides(inputs[0].shape) or [None]
         if (batch := self.fixed_batch or 1) > _MOST_BATCH:
             raise NetmarkError(f"{path} takes batches of {batch:,} {noun}. Export it with {_MOST_BATCH} or fewer.")
-        exported, self.names = bool(self.names), classes or described.classes or self.names
+        exported, self.names = bool(self.names), classes or described.classes or self.names or graph.classes or None
         if self.feed:
-            self.candidates = [presuming([kinds.form()])]
+            self.candidates = [presuming([kinds.form(batch=getattr(self.feed, "batch", None))])]
             return
         groups = forms.tensors(key, dims, self.dtype.kind != "f", described if described.size else None)
         if not groups and (described.size or forms.model_dump(exclude_defaults=True)):
@@ -132,7 +130,7 @@ class OnnxOracle(CallableOracle):
         feed = self.feed(batch) if self.feed else {self.input: form.array(batch, self.key).astype(self.dtype)}
         try:
             outputs = [np.asarray(output) for output in self.call(feed)]
-        except Exception as error:  # ONNX Runtime's errors share no base class
+        except Exception as error:  # the runtimes' errors share no base class
             raise Refused(f"The suspect failed on {form}: {first_line(error)}.") from None
         rows = [output.reshape(len(batch), -1) for output in outputs if output.shape[:1] == (len(batch),)] or outputs
         # Beside its scores a model may give a label, or features. TopK gives scores and their indices, which are int64.
@@ -151,32 +149,3 @@ class OnnxOracle(CallableOracle):
         if np.isnan(vectors).any():
             raise Refused("The suspect's embeddings are not numbers (NaN).")
         return [answer._replace(vector=as_vector(row)) for answer, row in zip(answers, vectors, strict=False)]
-
-
-def _session(path: Path) -> Any:
-    onnx, _ = imported("onnx"), imported("onnxruntime", "onnx")
-    if not path.is_file():
-        raise NetmarkError(f"There is no model file at {path}. Check the path.")
-    folder = path.parent.resolve()
-    try:
-        for location in _external_files(onnx.load(path, format="protobuf", load_external_data=False)):
-            if not (folder / location).resolve().is_relative_to(folder):
-                raise NetmarkError(f"{path} names data outside its own folder, {location!r:.80}, which is never read.")
-        return session_of(path)
-    except NetmarkError:
-        raise
-    except Exception as error:
-        raise NetmarkError(
-            f"{path} is damaged, is not ONNX, or needs operators of its own, which are never loaded "
-            f"({first_line(error)}). Check the file, and keep any .data file beside it."
-        ) from None
-
-
-def _external_files(message: Any) -> Iterator[str]:
-    """Tensors also lie in attributes, subgraphs and functions, so every part of the model is visited."""
-    for field, value in message.ListFields():
-        if field.name == "external_data":
-            yield from (entry.value for entry in value if entry.key == "location")
-        elif field.message_type:
-            for part in [value] if hasattr(value, "ListFields") else value:
-                yield from _external_files(part)

@@ -16,7 +16,8 @@ from netmark.verification.suspects.vectors import POOLED, TOKENS, as_vector, cho
 
 _LABELS = "label", "class", "class_name", "classname", "class_id", "prediction", "predicted_class", "category", "name"
 _SCORES = "score", "probability", "confidence", "prob"
-_RANKED = *_LABELS[:-1], "classes", "labels", "class_names", "class_ids", "names", "indices", "categories"
+_LISTS = "classes", "labels", "class_names", "class_ids", "names", "indices", "categories", "displaynames"
+_RANKED = *_LABELS[:-1], *_LISTS
 _WEIGHTS = *_SCORES, "scores", "probabilities", "probs", "confidences", "logit", "logits", "values"
 _HOLDERS = (
     "predictions",
@@ -108,6 +109,8 @@ def _walk(value: Any, steps: list[str]) -> Any:
     if not steps:
         return value
     step, *rest = steps
+    if step.endswith("?") and not (isinstance(value, dict) and step in value):
+        return _walk((isinstance(value, dict) and value.get(step[:-1])) or value, rest)
     if isinstance(value, dict) and step in value:
         return _walk(value[step], rest)
     if isinstance(value, list) and step == "*":
@@ -246,6 +249,9 @@ def _in_fields(value: dict[Any, Any], pairing: bool) -> Answer:
         if len(labels) <= 1 and not isinstance(pair[0], dict):  # the top label, beside the scores of all
             lead = _answer(scores, pairing).lead if scores and all(map(_is_number, scores)) else None
             return Answer(_answer(labels, pairing).label, lead)
+    nested = [_score(inner) if isinstance(inner, dict) else None for inner in value.values()]
+    if len(value) > 1 and None not in nested and not {*names} & {*_LABELS, *_HOLDERS}:  # {"cat": {"confidence": 0.9}}
+        return _best([*value], nested, pairing)
     inner = _inside(value)
     ranking = pairing and any(value.get(name) is inner for name in ("classes", "labels", "indices"))
     if ranking and isinstance(inner, list) and inner and all(type(item) is int for item in inner):
@@ -269,7 +275,7 @@ def _inside(value: dict[str, Any]) -> Any:
     if _reports_error(fields):
         raise _Unclear("it reports an error")
     # A "name" beside a result is the model's or the file's.
-    for name in *_LABELS[:-1], *_HOLDERS, "name":
+    for name in *_LABELS[:-1], *_HOLDERS, "name", "tagname", "predicted_label":
         if name in fields:
             return fields[name]
     if len(fields) == 1 and not fields.keys() & {"detail", "message", "status"}:

@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, wait
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -22,6 +23,7 @@ _PERHAPS_THE_INPUTS = 424, 500, 503
 _HANDLER_FAILED = "Prediction failed"  # TorchServe says so with 503, which otherwise means that a server is not ready
 _PASSING = 408, 425, 500, 502, 503, 504
 _REDIRECTS = 3
+_LOGGERS = "httpx", "botocore.auth"
 MOST_REPLY = 100_000_000
 """Bytes for a whole batch, whose size the server may choose, unless `max_reply` itself is more."""
 
@@ -30,11 +32,14 @@ class Client:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint, self.pace = endpoint, Pace(endpoint.rate)
         self._spent, self._lock = 0, threading.Lock()
-        bearer = {"Authorization": f"Bearer ${{{endpoint.token_env}}}"} if endpoint.token_env else {}
+        self.readable: Callable[[httpx.Response, bytes], bytes] = lambda _, body: body
+        """Turns a reply into text, where a protocol has replies that are none."""
+        self._remedy = "--set token_env=NAME sends $NAME as the token."
+        bearer, variables = endpoint.authorising
         headers, parts = bearer | endpoint.headers, urlsplit(endpoint.url)
         query = [value or name for name, value in parse_qsl(parts.query, keep_blank_values=True)]
         fields = endpoint.model_dump_json(exclude={"classes"})
-        self.credentials = Credentials(f"{fields} {bearer}", [*query, *endpoint.headers.values()])
+        self.credentials = Credentials(f"{fields} {bearer} {variables}", [*query, *endpoint.headers.values()])
         fill, auth = self.credentials.filled, None
         if parts.username is not None:
             auth = fill(unquote(parts.username)), fill(unquote(parts.password or ""))
@@ -51,11 +56,19 @@ class Client:
             timeout=endpoint.timeout,
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=endpoint.concurrency),
         )
-        logging.getLogger("httpx").addFilter(self._blank_log)
+        for name in _LOGGERS:
+            logging.getLogger(name).addFilter(self._blank_log)
+
+    def authorise(self, signed: Callable[[httpx.Request], httpx.Request], remedy: str) -> None:
+        self._http.auth, self._remedy = signed, remedy
+
+    def has_header(self, name: str) -> bool:
+        return name in self._http.headers
 
     def close(self) -> None:
         self._http.close()
-        logging.getLogger("httpx").removeFilter(self._blank_log)
+        for name in _LOGGERS:
+            logging.getLogger(name).removeFilter(self._blank_log)
 
     def text(self, method: str, url: httpx.URL, inputs: int = 0, **content: Any) -> str:
         """The body of a successful reply. Raises `Unanswered` if there is none."""
@@ -96,15 +109,18 @@ class Client:
         if response.is_redirect:
             raise Unanswered(f"The server answered {status}, a redirect that is not followed. Give the final URL.")
         if status in (401, 403):
-            raise Unanswered(f"{message} Check the credentials: --set token_env=NAME sends $NAME as a bearer token.")
+            raise Unanswered(f"{message} Check the credentials. {self._remedy}")
         kind = Refused if status in _ABOUT_THE_INPUTS else Faltered if status in _PERHAPS_THE_INPUTS else Unanswered
         raise kind(message, passing=status in _PASSING)
+
+    def afford(self, inputs: int) -> None:
+        if self.endpoint.budget and self._spent + inputs > self.endpoint.budget:
+            raise Unanswered(f"The budget of {self.endpoint.budget:,} queries is spent.")
 
     def _spend(self, inputs: int) -> None:
         """Every attempt counts, since a server may charge for those that fail."""
         with self._lock:
-            if self.endpoint.budget and self._spent + inputs > self.endpoint.budget:
-                raise Unanswered(f"The budget of {self.endpoint.budget:,} queries is spent.")
+            self.afford(inputs)
             self._spent += inputs
 
     def _exchange(self, request: httpx.Request, inputs: int) -> tuple[httpx.Response, str]:
@@ -119,10 +135,10 @@ class Client:
         except (httpx.HTTPError, httpx.InvalidURL, socksio.SOCKSError) as error:
             cause = first_line(Exception(self.credentials.blanked(f"{type(error).__name__}: {error}")))
             raise Unanswered(f"The request to {self.endpoint.shown} failed ({cause}).", passing=True) from None
-        return response, self.credentials.blanked(body.decode(errors="backslashreplace"))
+        return response, self.credentials.blanked(self.readable(response, body).decode(errors="backslashreplace"))
 
     def _blank_log(self, record: logging.LogRecord) -> bool:
-        """httpx logs each URL."""
+        """httpx logs each URL, and botocore the headers that it signs."""
         record.msg, record.args = self.credentials.blanked(record.getMessage()), ()
         return True
 

@@ -10,7 +10,7 @@ import re
 import tomllib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 from urllib.parse import parse_qsl, quote, quote_plus, urlsplit
 
 from pydantic import ConfigDict, Field, JsonValue, ValidationError
@@ -23,21 +23,44 @@ from netmark.core.options import Options, field_name
 from netmark.core.records import Details
 from netmark.verification.suspects.forms import forms_of
 
-Protocol = Literal["oip", "tf-serving", "mlflow", "torchserve", "hugging-face", "openai", "generic"]
+Spoken = Literal[
+    "oip", "tf-serving", "mlflow", "torchserve", "hugging-face", "openai", "netmark", "sagemaker", "vertex",
+    "custom-vision", "roboflow", "replicate", "gradio", "generic",
+]  # fmt: skip
 
-PLACEHOLDER = re.compile(r"\{\{ *(images?|inputs?|flat|shape) *\}\}")
-SINGLE = {"image", "input"}
+PLACEHOLDER = re.compile(r"\{\{ *(images?|inputs?|texts?|records?|columns|flat|shape) *\}\}")
+SINGLE = {"image", "input", "text", "record"}
 """The placeholders for one input."""
 
-_PATHS: dict[Protocol, str] = {
+_PATHS: dict[Spoken, str] = {
     "oip": r"/v2/models/[^/]+(/versions/[^/]+)?(/infer)?/?$",
     "tf-serving": r"/v1/models/[^/]+(/(versions|labels)/[^/]+)?:predict$",
     "mlflow": r"/invocations/?$",
     "torchserve": r"^/predictions/[^/]+(/[^/]+)?/?$",
     "openai": r"/embeddings/?$",
 }
+_SAGEMAKER = (
+    r"(?:^|\.)runtime(?:-fips)?\.sagemaker\.([a-z]+(?:-[a-z]+)+-\d+)\.((vpce\.)?amazonaws\.com(\.cn)?|api\.aws)"
+)
+_HOSTED: dict[Spoken, str] = {
+    "sagemaker": f"^[^/]*?{_SAGEMAKER}/",
+    "vertex": r"/projects/[^/]+/locations/[^/]+/endpoints/[^/]+:predict$",
+    "custom-vision": r"(?i)/customvision/[^/]+/prediction/.+/image(/nostore)?/?$",
+    "roboflow": r"^(classify|serverless)\.roboflow\.com/",
+    "replicate": r"^api\.replicate\.com/",
+    "gradio": r"/gradio_api/call/[^/]+/?$",
+}
+"""By the host and path together. These protocols take the user's `body` too."""
+_REPLIES: dict[Spoken, str] = {"replicate": "output", "gradio": "0.confidences?"}
 _HUGGING_FACE = "router.huggingface.co", ".endpoints.huggingface.cloud"
-_SPELLINGS = {"huggingface": "hugging-face", "tfserving": "tf-serving", "open-ai": "openai"}
+_SPELLINGS = {
+    "huggingface": "hugging-face",
+    "tfserving": "tf-serving",
+    "open-ai": "openai",
+    "vertex-ai": "vertex",
+    "azure-custom-vision": "custom-vision",
+    "triton": "oip",
+}
 _TABLES = "headers", "fields"
 _MOST_BYTES = 1_000_000
 _VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}", re.ASCII)
@@ -55,7 +78,7 @@ class Endpoint(Options):
 
             - The request: `protocol`; `send`, which is "tensor" or a kind of file; `field` and `fields` for a form
               upload; `body`, a JSON template; `input`, the input's name; `model`; `batch`; `headers`;
-              `token_env`.
+              `token_env`; `region`.
             - The reply: `reply`, the path to its labels; `classes`, the suspect's class names by index.
             - Limits: `concurrency`, `rate`, `retries`, `timeout`, `patience`, `budget`, `max_reply`.
             - Resuming: `journal`, a folder; `resume`.
@@ -78,7 +101,7 @@ class Endpoint(Options):
     model_config = ConfigDict(extra="allow")  # a modality's own fields
 
     url: str
-    protocol: Protocol | None = None
+    protocol: Spoken | None = None
     send: str | None = None
     field: str | None = None
     fields: dict[str, str] = {}  # noqa: RUF012  # pydantic copies defaults
@@ -87,6 +110,7 @@ class Endpoint(Options):
     classes: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()
     input: str | None = None
     model: str | None = None
+    region: str | None = Field(None, pattern=r"^[a-z0-9-]+$")
     headers: dict[str, str] = {}  # noqa: RUF012
     token_env: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     batch: int | None = Field(None, ge=1, le=4096)
@@ -134,16 +158,20 @@ class Endpoint(Options):
         return cls.parse(_tidied(changes or {}, _tidied(values, folder=file.parent)))
 
     @property
-    def spoken(self) -> Protocol:
+    def spoken(self) -> Spoken:
         """The protocol, as stated or as the URL shows it."""
-        if self.protocol or self.body is not None or self.field:
-            return self.protocol or "generic"
         parts = urlsplit(self.url)
+        hosted = (name for name, pattern in _HOSTED.items() if re.search(pattern, f"{parts.hostname}{parts.path}"))
+        if stated := self.protocol or next(hosted, None):
+            return stated
+        if self.body is not None or self.field:
+            return "generic"
         if (parts.hostname or "").endswith(_HUGGING_FACE):
             return "hugging-face"
         found = [protocol for protocol, pattern in _PATHS.items() if re.search(pattern, parts.path)]
         found = found[:1] if "openai" in found else found  # a model may be called "embeddings"
-        if len(found) == 1 and not (found == ["openai"] and self.send and not self.model):
+        uploads = self.send not in (None, "tensor") and not (self.input or self.model)
+        if len(found) == 1 and not (uploads and found[0] in ("mlflow", "openai")):  # others have these paths too
             return found[0]
         if self.send:
             return "generic"
@@ -151,8 +179,26 @@ class Endpoint(Options):
         raise NetmarkError(
             f"Cannot tell what {self.shown} takes. For a file as the whole request, --set {files}; "
             "for a form upload, field=NAME; for JSON, body=TEMPLATE; or protocol= one of "
-            f"{', '.join(_PATHS)}, hugging-face."
+            f"{', '.join(get_args(Spoken)[:-1])}."
         )
+
+    @property
+    def reply_path(self) -> str:
+        return self.reply or _REPLIES.get(self.spoken, "")
+
+    @property
+    def signing_region(self) -> str | None:
+        found = re.search(f"{_SAGEMAKER}$", urlsplit(self.url).hostname or "")
+        return self.region or (found[1] if found else None)
+
+    @property
+    def authorising(self) -> tuple[dict[str, str], str]:
+        """The header for `token_env`, and the further variables that the protocol reads."""
+        token = f"${{{self.token_env}}}"
+        header = {"Prediction-Key": token} if self.spoken == "custom-vision" else {"Authorization": f"Bearer {token}"}
+        session = "${AWS_SESSION_TOKEN}" if os.environ.get("AWS_SESSION_TOKEN", "").strip() else ""
+        signing = f"${{AWS_ACCESS_KEY_ID}} ${{AWS_SECRET_ACCESS_KEY}} {session}" if self.spoken == "sagemaker" else ""
+        return header if self.token_env else {}, signing
 
     @property
     def shown(self) -> str:
@@ -165,8 +211,9 @@ class Endpoint(Options):
     def public(self) -> Details:
         """What shapes the requests, fit to be kept."""
         kept = self.model_dump(
-            mode="json", include={"field", "fields", "body", "reply", "input", "model"}, exclude_defaults=True
+            mode="json", include={"field", "fields", "body", "input", "model"}, exclude_defaults=True
         )
+        kept |= {"reply": self.reply_path} if self.reply_path else {}
         return {"url": self.shown, "protocol": self.spoken, "headers": [*self.headers], **kept}
 
     def __repr_args__(self) -> Any:
@@ -186,11 +233,13 @@ class Endpoint(Options):
         for name, value in self.headers.items():
             if not (re.fullmatch(r"[\w-]+", name, re.ASCII) and value.isascii() and value.isprintable()):
                 raise NetmarkError("A header needs a name of letters, digits and hyphens, and one line of ASCII.")
-        if self.spoken != "generic" and (self.body is not None or self.field):
+        if self.spoken not in ("generic", *_HOSTED) and (self.body is not None or self.field):
             raise NetmarkError(f"body and field are for the generic protocol, not {self.spoken}. Leave one out.")
-        if (self.body is not None and self.field) or (self.fields and not self.field and self.spoken != "openai"):
+        if (self.body is not None and self.field) or (
+            self.fields and not self.field and self.spoken not in ("openai", "replicate")
+        ):
             raise NetmarkError("Give either body, for JSON, or field with any fields, for a form upload.")
-        if self.body is not None and not {*PLACEHOLDER.findall(json.dumps(self.body))} - {"shape"}:
+        if self.body is not None and not {*PLACEHOLDER.findall(json.dumps(self.body))} - {"shape", "columns"}:
             raise NetmarkError(
                 'body must hold "{{image}}" or "{{input}}" for one, "{{images}}" or "{{inputs}}" for a list.'
             )

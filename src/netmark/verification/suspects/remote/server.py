@@ -1,70 +1,67 @@
 """A suspect behind HTTP: many requests at once, none paid for twice."""
 
-import base64
 import hashlib
 import json
 import math
 import os
 import threading
 from collections import Counter
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Self
 
-import numpy as np
 from torch import Tensor
 
 from netmark.core import progress
 from netmark.core.errors import Inconclusive, NetmarkError, listed
 from netmark.core.key import Key
 from netmark.core.samples import describe
-from netmark.verification.suspects.forms import Candidates, Dims, Form, forms_of, sides
+from netmark.schemes.common.keys import ordinary
+from netmark.verification.suspects.forms import Candidates, Form, forms_of
 from netmark.verification.suspects.labelling import Labelling
-from netmark.verification.suspects.oracle import Label, Oracle, Refused, Reply, Unanswered, filled, now
+from netmark.verification.suspects.oracle import Faltered, Label, Oracle, Refused, Reply, Unanswered, filled, now
+from netmark.verification.suspects.remote import hosted, protocols
+from netmark.verification.suspects.remote.batch import Batch
 from netmark.verification.suspects.remote.client import Cancelled, Client
-from netmark.verification.suspects.remote.endpoint import PLACEHOLDER, SINGLE, Endpoint
+from netmark.verification.suspects.remote.endpoint import Endpoint, Spoken
+from netmark.verification.suspects.remote.oip import Oip
+from netmark.verification.suspects.remote.protocols import MOST_VALUES, Content, Protocol
+from netmark.verification.suspects.remote.protocols import Signature as Signature
 from netmark.verification.suspects.replies import answers_of
 
+_PROTOCOLS: dict[Spoken, type[Protocol]] = {
+    "generic": Protocol,
+    "oip": Oip,
+    "tf-serving": protocols.TfServing,
+    "mlflow": protocols.Mlflow,
+    "torchserve": protocols.TorchServe,
+    "hugging-face": protocols.HuggingFace,
+    "openai": protocols.OpenAi,
+    "netmark": protocols.Netmark,
+    "sagemaker": hosted.SageMaker,
+    "vertex": hosted.Vertex,
+    "custom-vision": hosted.CustomVision,
+    "roboflow": hosted.Roboflow,
+    "replicate": hosted.Replicate,
+    "gradio": hosted.Gradio,
+}
 _SHAPING = {"url", "field", "fields", "body", "input", "headers", "model"}
 _VALUES_PER_REQUEST = 100_000  # about 1 MB of JSON, which is where servers begin to refuse
+_BYTES_PER_VALUE = 10
 _BATCH = 32
-MOST_VALUES = 20_000_000
-"""In one request of the shape that a server declares."""
 
 
-class Signature(NamedTuple):
-    """A model's input, as far as its server declares it."""
-
-    name: str = "input"
-    datatype: str | None = None
-    batch: int | None = None
-    dims: Dims = ()
-
-    @classmethod
-    def declared(cls, metadata: str) -> "Signature":
-        """From the Open Inference Protocol's model metadata, which may list no inputs."""
-        try:
-            (entry,) = json.loads(metadata)["inputs"]
-            batch, *dims = sides(entry["shape"])
-            found = cls(str(entry["name"]), str(entry["datatype"]), batch if (batch or 0) <= 4096 else None, dims)
-        except (KeyError, TypeError, ValueError, RecursionError):
-            return cls()
-        sound = len(dims) <= 8 and f"{found.name}{found.datatype}".isprintable()
-        return found if sound and found.values <= MOST_VALUES else cls()
-
-    @property
-    def values(self) -> int:
-        """In one input, at least."""
-        return math.prod(side or 1 for side in self.dims)
+class _Unread(Refused):
+    """The server took the request, and its reply holds no labels. Some report a bad request with status 200."""
 
 
 class HttpOracle(Oracle):
     def __init__(self, endpoint: Endpoint, key: Key) -> None:
         self.endpoint, self.key, self.title = endpoint, key, endpoint.shown
-        self.names, self.remote = endpoint.classes or None, endpoint.public
+        self.names, self.remote, self._path = endpoint.classes or None, endpoint.public, endpoint.reply_path
         self.forms = forms_of(key.modality).parse({"send": endpoint.send, **(endpoint.model_extra or {})})
         named = set(Labelling(key.classes).indices(endpoint.classes))
         missing = [name for index, name in enumerate(key.classes) if index not in named]
@@ -77,13 +74,14 @@ class HttpOracle(Oracle):
         self._working: set[Form] = set()
         self._unfinished = False
         self._labels: dict[str, set[Label]] = {}
+        self._places: dict[Form, int] = {}
+        """Which of the protocol's contents the server takes for a form."""
+        self._searching = threading.Lock()
 
     def __enter__(self) -> Self:
         endpoint = self.endpoint
         self.client = Client(endpoint)
-        self.url = self.client.url
-        if endpoint.spoken == "oip":
-            self.url = self.url.copy_with(path=self.url.path.rstrip("/").removesuffix("/infer") + "/infer")
+        self.protocol = _PROTOCOLS[endpoint.spoken](endpoint, self.client, self.key, self.forms)
         name = self.key.stream / "journal" / endpoint.spoken / endpoint.model_dump_json(include=_SHAPING)
         for value in self.client.credentials.values.values():  # even a token may choose which model answers
             name /= value
@@ -100,26 +98,22 @@ class HttpOracle(Oracle):
         self.journal.close(keep=bool(error) or self._unfinished or not self._working)
 
     @cached_property
-    def signature(self) -> Signature:
-        if self.endpoint.spoken == "oip":
-            with suppress(Unanswered):  # a gateway may pass on nothing but inference
-                metadata = self.client.text("GET", self.url.copy_with(path=self.url.path.removesuffix("/infer")))
-                return Signature.declared(metadata)
-        return Signature()
-
-    @cached_property
     def candidates(self) -> Candidates:
         """The forms that the protocol, the server's signature and the endpoint's own fields leave open."""
-        key, forms, integers = self.key, self.forms, "INT" in (self.signature.datatype or "")
-        tensors = forms.tensors(key, self.signature.dims, integers)
-        encodings = [encoding for encoding in self._encodings() if forms.send in (None, encoding)]
-        groups = [group for each in encodings for group in (tensors if each == "tensor" else forms.files(key, each))]
-        if not groups:
+        key, forms, samples = self.key, self.forms, ordinary(self.key).inputs
+        plain = Batch(samples[:1], forms.form(), key)
+        if not (groups := self.protocol.groups(plain.kind)):
             raise NetmarkError(
                 f"This key's {key.modality.noun}, of shape {describe(key.shape)}, cannot be sent to {self.title} in "
                 f"any form that the protocol and options allow. Check body, {', '.join(type(forms).model_fields)}."
             )
-        return [[form.but(batch=size) for form in group] for size in self._sizes() for group in groups]
+        sizes = [self._sizes(Batch(samples, group[0], key)) for group in groups]
+        return [
+            [form.but(batch=each[turn]) for form in group]
+            for turn in (0, 1)
+            for group, each in zip(groups, sizes, strict=True)
+            if turn < len(each)
+        ]
 
     def forget(self, labels: set[Label] | None) -> None:
         self._unfinished = True
@@ -172,104 +166,61 @@ class HttpOracle(Oracle):
         return f"{digest}-{self._asked[digest]}"
 
     def _reply(self, inputs: Tensor, form: Form, name: str) -> Reply:
-        count = self.signature.batch or len(inputs)
+        batch = Batch(filled(inputs, self.protocol.signature.batch), form, self.key)
         if earlier := self.journal.earlier.get(name):
-            body, time = earlier
+            reply = self._read(*earlier, len(batch))
         else:
-            body = self.client.text("POST", self.url, count, **self._content(inputs, form))
-            time = now()
-        try:
-            answers = answers_of(body, count, self.endpoint.reply, vectors=self.wants_vectors)[: len(inputs)]
-        except Inconclusive as unclear:  # some servers report a bad request with status 200
-            raise Refused(str(unclear)) from None
-        if not earlier:
-            self.journal.add(name, body, time)
+            reply = self._sent(batch)
+            self.journal.add(name, reply.body, reply.time or "")
+        answers = reply.answers[: len(inputs)]
         self._labels[name] = {answer.label for answer in answers}
-        return Reply(answers, body, time, count)
+        return reply._replace(answers=answers)
 
-    def _content(self, inputs: Tensor, form: Form) -> dict[str, Any]:
-        """The arguments of one POST."""
-        endpoint, inputs = self.endpoint, filled(inputs, self.signature.batch)
-        template, kind = self._template(form), f"{form.media}/{form.encoding}"
-        if form.encoding == "tensor":
-            array = form.array(inputs, self.key)
-            if form.decimals and array.dtype.kind == "f":
-                array = array.astype(np.float64).round(form.decimals)
-        else:
-            suffixes, files = zip(*(form.file(one, self.key) for one in inputs), strict=True)
-            if endpoint.field:
-                upload = f"{form.media}.{suffixes[0]}", files[0], kind
-                return {"files": {endpoint.field: upload}, "data": self._written(endpoint.fields, None)}
-            if template is None:
-                return {"content": files[0], "headers": {"Content-Type": kind}}
-            texts = [base64.b64encode(file).decode() for file in files]
-            if endpoint.spoken == "openai":
-                texts = [f"data:{kind};base64,{text}" for text in texts]
-            array = np.array([{"b64": text} for text in texts] if endpoint.spoken == "tf-serving" else texts, object)
-        return {"json": self._written(template, array)}
+    def _sent(self, batch: Batch) -> Reply:
+        """The first request in a form is sent in each of the protocol's ways, until the server takes one."""
+        contents = self.protocol.contents(batch)
+        with self._searching:
+            if batch.form not in self._places:
+                refusals = []
+                for place, content in enumerate(contents):
+                    try:
+                        reply = self._posted(content, len(batch))
+                    except Refused as refusal:
+                        refusals.append(refusal)
+                    else:
+                        self._places[batch.form] = place
+                        return reply
+                raise max(refusals, key=lambda each: (isinstance(each, _Unread), isinstance(each, Faltered)))
+        return self._posted(next(islice(contents, self._places[batch.form], None)), len(batch))
 
-    def _template(self, form: Form) -> Any:
-        """The JSON body. None where a file is uploaded as it is."""
-        name = self.endpoint.input
-        match self.endpoint.spoken:
-            case "oip":
-                datatype = (self.signature.datatype or "FP32") if form.encoding == "tensor" else "BYTES"
-                tensor = {"name": name or self.signature.name, "shape": "{{shape}}", "datatype": datatype}
-                return {"inputs": [tensor | {"data": "{{flat}}"}]}
-            case "openai":
-                model = {"model": self.endpoint.model} if self.endpoint.model else {}
-                return {name or "input": "{{inputs}}", **model, **self.endpoint.fields}
-            case "tf-serving" if not name:
-                return {"instances": "{{inputs}}"}
-            case "tf-serving" | "mlflow":
-                return {"inputs": {name: "{{inputs}}"} if name else "{{inputs}}"}
-        return self.endpoint.body
+    def _posted(self, content: Content, count: int) -> Reply:
+        return self._read(self.protocol.asked(content, count), now(), count)
 
-    def _written(self, template: Any, array: Any) -> Any:
-        if isinstance(template, dict):
-            return {name: self._written(inner, array) for name, inner in template.items()}
-        if isinstance(template, list):
-            return [self._written(inner, array) for inner in template]
-        if not isinstance(template, str):
-            return template
-        if array is None:
-            return self.client.credentials.filled(template)
-        if whole := PLACEHOLDER.fullmatch(template):
-            return _part(array, whole[1])
-        return PLACEHOLDER.sub(lambda name: str(_part(array, name[1])), self.client.credentials.filled(template))
+    def _read(self, body: str, time: str, count: int) -> Reply:
+        try:
+            return Reply(answers_of(body, count, self._path, vectors=self.wants_vectors), body, time, count)
+        except Inconclusive as unclear:
+            raise _Unread(str(unclear)) from None
 
-    def _encodings(self) -> Sequence[str]:
-        protocol, files = self.endpoint.spoken, self.forms.encodings
-        if protocol in ("tf-serving", "mlflow"):
-            return "tensor", *files
-        if protocol == "openai":
-            return files or ["tensor"]
-        if protocol == "oip":
-            return files if self.signature.datatype == "BYTES" or self.forms.send in files else ["tensor"]
-        return files if self.endpoint.body is None else [*files, "tensor"]
-
-    def _sizes(self) -> list[int]:
+    def _sizes(self, samples: Batch) -> list[int]:
         """Inputs in a request. A server that refuses batches is asked one input at a time."""
-        used = PLACEHOLDER.findall(json.dumps(self._template(Form())))
-        if not used or SINGLE & {*used}:
+        signature = self.protocol.signature
+        first = Batch(samples.inputs[:1], samples.form, self.key)
+        if not self.protocol.batched(first.kind):
             return [1]
-        values = max(math.prod(self.key.shape), self.signature.values)
-        if (fixed := self.signature.batch or 0) * values > MOST_VALUES:
+        if first.kind == "strings":  # which are sent without their padding
+            values = 1 + max(len(text.encode()) for text in samples.values) // _BYTES_PER_VALUE
+        else:
+            values = max(math.prod(self.key.shape), signature.values)
+        if (fixed := signature.batch or 0) * values > MOST_VALUES:
             raise NetmarkError(
                 f"The server takes only batches of {fixed:,}, and a request is limited to {MOST_VALUES:,} "
                 "values. Test a deployment that takes smaller batches."
             )
-        if stated := self.signature.batch or self.endpoint.batch:
+        if stated := signature.batch or self.endpoint.batch:
             return [stated]
         size = min(_BATCH, _VALUES_PER_REQUEST // values, self.endpoint.budget or _BATCH)
         return [size, 1] if size > 1 else [1]
-
-
-def _part(array: Any, name: str) -> Any:
-    if name == "shape":
-        return list(array.shape)
-    values = (array.ravel() if name == "flat" else array).tolist()
-    return values[0] if name in SINGLE else values
 
 
 class Journal:
