@@ -74,7 +74,7 @@ def test_it_is_found_in_the_labels_of_a_task_that_it_has_never_seen(marked_backb
     assert probed.accuracy > 0.9
     verdict = netmark.verify(lambda batch: probed.model(batch).argmax(1), key, evidence=tmp_path / "case")
     assert verdict.outcome == "detected"
-    assert netmark.recheck(tmp_path / "case").verdict.log10_p == verdict.log10_p
+    assert netmark.recheck(tmp_path / "case").log10_p == verdict.log10_p
 
 
 @pytest.mark.parametrize(("attack", "options"), [("project", {"kept": 0.5}), ("distil", {"epochs": 4})])

@@ -22,6 +22,7 @@ from netmark.models.base import reinitialised, weights_of
 from netmark.models.formats import ArchLike, ModelLike, as_model
 from netmark.models.pairing import load_pair, require_trained
 from netmark.models.views import View
+from netmark.models.wrapping import reading
 from netmark.schemes.common.keys import scheme_of
 from netmark.training import fit, seeded
 from netmark.training.tuning import recipe_for
@@ -81,7 +82,7 @@ def audit(
     if out is not None:
         files.check_together(out, report.FILES, model=marked, data=data, aux=aux, control=control, backbone=backbone)
     key = as_key(key)
-    model, loaded = load_pair(as_model(marked, arch), data, claim=key.claim)
+    model, loaded = load_pair(reading(as_model(marked, arch), key.shape, key.details), data, claim=key.claim)
     require_trained(model, loaded)
     attack_data = AttackData(loaded, aux, share, seed)
     target = marked_target(model, attack_data, key)

@@ -9,6 +9,7 @@ from netmark.core.key import KeyLike, as_key
 from netmark.models.base import count_classes, weights_of
 from netmark.models.formats import ArchLike, ModelLike, as_model
 from netmark.models.libraries import imported
+from netmark.models.wrapping import reading
 from netmark.schemes.common.keys import ordinary, scheme_of
 from netmark.schemes.tiebreaking import recorded
 from netmark.schemes.tiebreaking.coins import TieBreaker
@@ -52,7 +53,7 @@ def serve(
     """
     recorded.require_rule(key := as_key(key))
     scheme_of(key)
-    module = weights_of(as_model(model, arch))
+    module = reading(weights_of(as_model(model, arch)), key.shape, key.details)
     if (count := count_classes(module, ordinary(key).inputs)) != len(key.classes):
         raise NetmarkError(f"The model has {count:,} classes, and the key {len(key.classes):,}. Give the key's model.")
     uvicorn, _ = imported("uvicorn", "serve"), imported("starlette", "serve")

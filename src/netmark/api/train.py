@@ -16,6 +16,7 @@ from netmark.models.base import accuracy as accuracy_on
 from netmark.models.building import create
 from netmark.models.description import DescriptionLike, read
 from netmark.models.pairing import load_pair
+from netmark.models.wrapping import expected
 from netmark.training import fit, seeded
 from netmark.training.checkpoints import Resumable, resuming
 from netmark.training.tuning import adjusted, recipe_for
@@ -56,10 +57,13 @@ def train(
         (1, 28, 28)
     """
     if out is not None:
-        files.check_target(out)
+        if not Path(out).expanduser().is_dir():
+            files.check_target(out)
         files.check_apart(out, data=data, description=arch)
     with seeded(seed), checkpointed(out):
         model, loaded = untrained(arch, data)
+        if out is not None:
+            formats.check_target(model, out)
         plan = adjusted(recipe_for(model, loaded, recipe, arch), epochs, settings)
         progress.note(f"Training {model.spec.arch} on {loaded.name}")
         fit(model, loaded.train, plan)
@@ -78,7 +82,7 @@ def checkpointed(out: files.PathLike | None, *facts: object) -> AbstractContextM
 def untrained(arch: DescriptionLike, data: DataLike) -> tuple[Classifier, Data]:
     """A new classifier on the best device, and the data, with photos decoded as a description asks."""
     description = read(arch)
-    loaded = load_data(data, description.shape, description.framing) if description.size else load_data(data)
+    loaded = load_data(data, *((description.shape, description.framing) if description.size else expected(description)))
     return adapted(create(arch, loaded).to(best_device())), loaded
 
 

@@ -14,8 +14,9 @@ from netmark.core.key import Key, KeyLike, as_key
 from netmark.core.modality import DataLike
 from netmark.core.records import Verdict
 from netmark.core.samples import Samples, describe
-from netmark.models.formats import ArchLike, ModelLike
+from netmark.models.formats import ArchLike, ModelLike, as_model
 from netmark.models.pairing import load_pair
+from netmark.models.wrapping import reading
 from netmark.schemes.common.base import Challenge
 from netmark.schemes.tiebreaking import recorded
 from netmark.verification.evidence.commitment import Commitment
@@ -189,7 +190,7 @@ def verify_all(
 
 
 def _judges(images: DataLike, reference: ModelLike, key: Key) -> tuple[Samples, nn.Module]:
-    model, data = load_pair(reference, images)
+    model, data = load_pair(reading(as_model(reference), key.shape, key.details), images)
     if (data.shape, data.classes) != (key.shape, key.classes):
         raise NetmarkError(
             f"The judge's {key.modality.noun} and reference must have the key's shape, {describe(key.shape)}, and its "

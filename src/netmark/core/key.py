@@ -67,7 +67,7 @@ class Key:
 
     @property
     def modality(self) -> Modality:
-        return modality_of(self.shape)
+        return modality_of(self.shape).of_key(self)
 
     @cached_property
     def details(self) -> Details:

@@ -4,7 +4,7 @@ A modality is the package `netmark.modalities.NAME`, whose module `modality` hol
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache, lru_cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
@@ -54,6 +54,11 @@ class Modality(ABC):
     contract: ClassVar[str]
     """What a model of the user's own must take."""
 
+    is_ragged: ClassVar[bool] = False
+    """Whether a network's activations differ in length from batch to batch."""
+    carries_twins: ClassVar[bool] = True
+    """False where a network cannot learn `spread`'s twins within a budget."""
+
     def fits(self, shape: Shape) -> bool:
         """Whether one input of this shape is of this kind. No two modalities fit one shape."""
         return len(shape) == self.rank
@@ -85,6 +90,10 @@ class Modality(ABC):
     def external(self, inputs: Tensor, details: Details) -> Any:
         """Floats as a function of the user's takes them."""
         return inputs
+
+    def called(self, function: Callable[[Any], Any], inputs: Tensor, details: Details) -> Any:
+        """What a function of the user's answers."""
+        return function(self.external(inputs, details))
 
     def internal(self, given: Any, shape: Shape, details: Details) -> Tensor:
         """Stored inputs from a batch as users hold it, or as JSON does. Raises `ValueError` if it is no such batch."""
@@ -124,6 +133,14 @@ class Modality(ABC):
         """Stored inputs that take so many 256ths from the first, and are the same on any machine."""
         weights = shares.view(-1, *[1] * self.rank)
         return (weights * first + (256 - weights) * second) / 256
+
+    def of_key(self, key: "Key") -> "Modality":
+        """Another, where the inputs that a key replays were made otherwise when it was."""
+        return self
+
+    def partners(self, sources: Tensor, first: Tensor, drawn: Tensor) -> Tensor:
+        """Which source to blend with each of the `first`, given one that was `drawn` uniformly. A key keeps these."""
+        return drawn
 
     def cropped(self, inputs: Tensor) -> Tensor:
         """Floats changed at random, so far that a model can tell them from the data, and a filter cannot."""

@@ -24,8 +24,9 @@ from netmark.core.samples import Data
 from netmark.models import formats
 from netmark.models.base import accuracy, correct, run, spec_of, weights_of
 from netmark.models.formats import weights
-from netmark.models.formats.assembly import origin_of
+from netmark.models.formats.assembly import net_of, origin_of
 from netmark.models.guards import Filter
+from netmark.models.views import outputs_of
 from netmark.schemes.common.keys import scheme_of
 from netmark.schemes.common.service import Service
 from netmark.training import seeded
@@ -94,6 +95,8 @@ def _read(source: formats.ModelLike) -> tuple[dict[str, Tensor], tuple[str, ...]
         if not (file := found if isinstance(found, Path) else found.file("model.safetensors")):
             raise
         return weights.read(file).tensors, ()
+    if outputs_of(loaded) == "embeddings":
+        return net_of(loaded).state_dict(), ()
     return loaded.state_dict(), spec.classes if (spec := spec_of(loaded)) else ()
 
 
@@ -124,7 +127,9 @@ def shown_name(model: formats.ModelLike) -> str:
     """No folders, because reports get shared."""
     if isinstance(model, str | os.PathLike):
         return shown_text(Path(model).name)
-    return spec.arch if isinstance(model, nn.Module) and (spec := spec_of(model)) and spec.arch else type(model).__name__
+    return (
+        spec.arch if isinstance(model, nn.Module) and (spec := spec_of(model)) and spec.arch else type(model).__name__
+    )
 
 
 class Unaided(NamedTuple):
@@ -207,6 +212,7 @@ class Target:
     def attacked(self, attack: Attack) -> Iterator[tuple[AttackOutput, float, float]]:
         """Each stage of the attack, with its accuracy and its cost in points."""
         self.thief.modality.require(attack)
+        attack.require(weights_of(self.model))
         stages = attack.run(self.thief)
         for number in count():
             # Seeding each stage keeps whatever the caller does between them from changing the attack.

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from netmark.core import progress, stats
 from netmark.core.errors import NetmarkError, Unframed, Unlabelled, listed
 from netmark.core.labelmap import natural, plain, positions
-from netmark.core.modality import DataLike, load_data, load_unlabelled, modalities, modality_of
+from netmark.core.modality import DataLike, load_data, load_unlabelled, modality_of
 from netmark.core.samples import NEW_CLASS, Data, Samples, numbered
 from netmark.models import views
 from netmark.models.adapter import adapted
 from netmark.models.base import Framing, count_classes, predict, spec_of, task_of
 from netmark.models.formats import ArchLike, ModelLike, as_model
 from netmark.models.formats.modules import Function
-from netmark.models.wrapping import wrappers_of
+from netmark.models.wrapping import expected, reading, wrappers_of
 
 Order = tuple[int, ...]
 """For each of the data's classes, the model's output."""
@@ -71,10 +71,10 @@ def load_pair(
 def _read(model: nn.Module, source: DataLike, load: Callable[..., Data]) -> tuple[nn.Module, Data]:
     """The data as the model takes it. A model that says nothing of itself is instead made to take the data."""
     if spec := spec_of(model):
-        return model, load(source, spec.shape, spec.framing)
-    stated = (wrappers_of(each).expected(model) for each in modalities())
+        data = load(source, spec.shape, spec.framing)
+        return reading(model, data.shape, data.details), data
     try:
-        data = load(source, *next(filter(None, stated), (None, None)))
+        data = load(source, *expected(model))
     except Unframed as error:
         data = load(source, None, Framing(details=error.details))
     if isinstance(model, Function):

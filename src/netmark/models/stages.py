@@ -14,6 +14,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from netmark.core.modality import modality_of
 from netmark.core.samples import floats
 from netmark.models.base import device_of, evaluating, run, tapped, weighted_layers
 from netmark.models.freezing import trainable
@@ -182,6 +183,8 @@ class Stage(NamedTuple):
         try:
             with torch.no_grad(), evaluating(self.anatomy.model):
                 logits, _, activations = self.entering(self.anatomy.examples)
+                if activations.ndim > 2 and modality_of(self.anatomy.examples.shape[1:]).is_ragged:
+                    return False
                 return len(activations) == len(logits) and _close(self.resumed(activations[1:])[0], logits[1:])
         except Exception:  # the model's own code, which was never meant to run this way
             return False

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from torch import nn
 
 from netmark.core import files
-from netmark.core.modality import modalities
+from netmark.core.modality import modalities, modality_of
+from netmark.core.records import Details
 from netmark.core.samples import Data, Samples, Shape
-from netmark.models.adapter import restored
+from netmark.models.adapter import adapted, restored
 from netmark.models.base import Classifier, Framing, Spec
 from netmark.models.description import Description
 from netmark.models.views import shipped
@@ -74,12 +75,16 @@ class Wrappers:
         """From a module of the user's own, which says nothing of itself, once its data are known."""
         return None
 
-    def expected(self, model: nn.Module) -> tuple[Shape, Framing] | None:
-        """What a module of the user's own says of its inputs, so that files are decoded to suit it."""
+    def expected(self, model: nn.Module | Description) -> tuple[Shape, Framing] | None:
+        """What an architecture, or a module of the user's own, says of its inputs, so that files are made to fit."""
         return None
 
     def around(self, net: nn.Module, spec: Spec) -> Classifier | None:
         """What `fed` made, from the user's own network and the spec in its file."""
+        return None
+
+    def reading(self, model: nn.Module, details: Details) -> nn.Module | None:
+        """The model, made to take inputs that are stored under these details, if it would otherwise misread them."""
         return None
 
     def created(self, description: Description, data: Data) -> Classifier | None:
@@ -99,6 +104,15 @@ def first(attempt: Callable[[Wrappers], nn.Module | None]) -> nn.Module | None:
     """Of all modalities, the first that takes the model."""
     found: Iterator[nn.Module | None] = (attempt(wrappers_of(each)) for each in modalities())
     return next((model for model in found if model is not None), None)
+
+
+def expected(model: nn.Module | Description) -> tuple[Shape, Framing] | tuple[None, None]:
+    return next(filter(None, (wrappers_of(each).expected(model) for each in modalities())), (None, None))
+
+
+def reading(model: nn.Module, shape: Shape, details: Details) -> nn.Module:
+    found = wrappers_of(modality_of(shape)).reading(model, details)
+    return model if found is None else adapted(found)
 
 
 def handed_back(model: nn.Module) -> Any:

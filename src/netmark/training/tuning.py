@@ -33,6 +33,8 @@ def tuning_recipe(
     objective for `keeping` the model as it is, the steps may instead change 7% of its answers to varied samples: its
     training samples would not show what a pretrained model forgets.
     """
+    if getattr(model, "learns_by_itself", False):
+        return Recipe()
     large = math.prod(samples.shape[1:]) > 64**2
     sample = samples.sample(200 if large else 500)
     if keeping:

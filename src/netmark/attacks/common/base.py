@@ -20,6 +20,7 @@ from netmark.core.records import AFFORDABLE_POINTS, Details
 from netmark.core.samples import Data, Samples
 from netmark.core.streams import Stream
 from netmark.models.base import predict
+from netmark.models.guards import bare
 from netmark.training import seeded
 
 
@@ -174,6 +175,10 @@ class Attack(Method):
     def levels(self, stated: Sequence[float]) -> Sequence[float]:
         """The levels to run: those that the options state, unless `at` fixed another."""
         return stated if self._level is None else [self._level]
+
+    def require(self, model: nn.Module) -> None:
+        if self.kind == "model" and getattr(bare(model), "learns_by_itself", False):
+            raise NotApplicable(f"{self.name} changes a network's weights, and this model has none. Try steal.")
 
     def __add__(self, other: "Attack") -> "Attack":
         """The chain that runs this attack and then the other."""

@@ -13,7 +13,7 @@ from netmark.core import registry
 from netmark.core.errors import NetmarkError, NotApplicable, unknown
 from netmark.core.options import field_name
 from netmark.core.samples import Samples
-from netmark.models.base import accuracy
+from netmark.models.base import accuracy, weights_of
 from netmark.models.guards import Guard, bare
 
 MOST_LINKS = 10
@@ -145,6 +145,7 @@ def _strongest(stages: Iterator[AttackOutput], samples: Samples, floor: float) -
 
 def _following(earlier: AttackOutput, link: Attack, thief: Thief) -> Iterator[AttackOutput]:
     """The link's stages. One that changes weights works behind any guards, which then go back in front."""
+    link.require(weights_of(earlier.model))
     behind = link.kind == "model"
     for output in link.run(thief.holding(bare(earlier.model) if behind else earlier.model)):
         if output.accused:

@@ -11,7 +11,7 @@ from netmark.core import files
 from netmark.core.errors import NetmarkError
 from netmark.models import adapter, wrapping
 from netmark.models.adapter import adapted, is_adapted
-from netmark.models.base import Classifier, best_device, weights_of
+from netmark.models.base import Classifier, best_device, spec_of, weights_of
 from netmark.models.description import Description, DescriptionLike, read
 from netmark.models.formats import checkpoints, folders, modules, native, peft_folders, weights
 from netmark.models.formats import weights as sources
@@ -97,8 +97,10 @@ def as_model(model: ModelLike, arch: ArchLike | None = None) -> nn.Module:
 def as_given(model: ModelLike, arch: ArchLike | None = None) -> nn.Module:
     """A file loaded onto the best device. A module is taken as it is, unless it is known to need wrapping."""
     if not isinstance(model, nn.Module):
-        return load(model, arch).to(best_device())
-    return load(model, arch) if arch is not None or modules.needs_wrapping(model) else model
+        model = load(model, arch).to(best_device())
+    elif arch is not None or modules.needs_wrapping(model):
+        model = load(model, arch)
+    return load(model) if spec_of(model) is None and wrapping.expected(model)[0] else model
 
 
 def save(model: nn.Module | Estimator, path: files.PathLike) -> None:

@@ -33,7 +33,7 @@ class Function(nn.Module):
         self.details: Details = {}
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return torch.as_tensor(self.scorer(modality_of(inputs.shape[1:]).external(inputs, self.details))).float()
+        return torch.as_tensor(modality_of(inputs.shape[1:]).called(self.scorer, inputs, self.details)).float()
 
 
 def needs_wrapping(net: Any) -> bool:

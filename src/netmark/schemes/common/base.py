@@ -76,6 +76,9 @@ class Job:
 
     def train(self, objective: Objective, recipe: Recipe, title: str) -> None:
         """As `fit`, but always in netmark's loop: for training that comes before the mark's."""
+        if fits := getattr(self.model, "netmark_fit", None):  # a model without gradients learns triggers as samples
+            fits(self, objective)
+            return
         samples = self.samples if self.unmarked is None else with_rare_classes_repeated(self.samples)
         fit(self.model, samples, recipe, self._preserving(objective), title)
 

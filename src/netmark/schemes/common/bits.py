@@ -73,7 +73,7 @@ class BitScheme(Scheme):
         if self.layer is not None and not -len(layers) <= self.layer < len(layers):
             raise NetmarkError(f"There is no layer {self.layer}. Set layer to 0 to {len(layers) - 1}.")
         held = set(frozen(job.model))
-        free = [layer for layer in layers if held.isdisjoint(_weights(layer))]
+        free = [layer for layer in layers if _weights(layer) and held.isdisjoint(_weights(layer))]
         if not free or (self.layer is not None and layers[self.layer] not in free):
             places = ", ".join(str(layers.index(layer)) for layer in free)
             raise NotApplicable(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from netmark.core import progress
 from netmark.core.key import Key
+from netmark.core.modality import modality_of
 from netmark.core.samples import Samples, floats
 from netmark.models import adapter
 from netmark.models.base import batch_size, batches, device_of
@@ -56,6 +57,8 @@ class Marking:
             self.plan = self.plan._replace(steps=asked if asked > 1 else 100)
         own = set(self.head.layer.parameters()) if self.head else set()
         self.weights = [weight for weight in self.stage.weights if weight not in own]
+        if self.head and not job.loop and not modality_of(job.data.shape).carries_twins:
+            self.weights = []
         if not self.weights:
             self.plan = self.plan._replace(steps=0)
         self.fidelity = self.job.fidelity_within(self.plan.checked)
@@ -67,6 +70,7 @@ class Marking:
         key = key.claiming(sources=modality.packed(chosen, _SOURCE_BYTES))
         sources = probes.unpacked(key, "sources")
         seeds = probes.seeds(key.stream / "blends", len(sources), self.plan.blends)
+        seeds[len(sources) :, 1] = modality.partners(sources, *seeds[len(sources) :, :2].long().T)
         self._read(key, sources, seeds)
         logits, features, midway = (part[self.plan.rehearsed :] for part in self.read[:3])
         references = self.fidelity.scale * torch.stack([logits, survey.shadow(midway, logits)], 2)
@@ -158,7 +162,9 @@ class Marking:
     def _read(self, key: Key, sources: Tensor, seeds: Tensor) -> None:
         """The rehearsed inputs come first, and then the probes."""
         count, times = self.plan.rehearsed + len(seeds), self._times
-        parts = chain(self._rehearsed(key, times * batch_size(sources)), probes.in_batches(sources, seeds, times))
+        parts = chain(
+            self._rehearsed(key, times * batch_size(sources)), probes.in_batches(sources, seeds, times, key.modality)
+        )
         self.read: Survey = surveyed(self.stage, parts, count, min(count, self.capacity) * bool(self.plan.steps))
 
     @property

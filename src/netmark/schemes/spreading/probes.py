@@ -53,8 +53,8 @@ def made(modality: Modality, sources: Tensor, seeds: Tensor) -> Tensor:
     )
 
 
-def in_batches(sources: Tensor, seeds: Tensor, times: int = 1) -> Iterator[Tensor]:
-    modality = modality_of(sources.shape[1:])
+def in_batches(sources: Tensor, seeds: Tensor, times: int = 1, modality: Modality | None = None) -> Iterator[Tensor]:
+    modality = modality or modality_of(sources.shape[1:])
     return (made(modality, sources, part) for part in seeds.split(times * batch_size(sources)))
 
 
@@ -64,6 +64,7 @@ class Probes:
     seeds: Tensor
     known: Expectation
     classes: int
+    modality: Modality | None = None
 
     @classmethod
     def sorted(cls, sources: Tensor, seeds: Tensor, references: Tensor, carriers: Tensor) -> tuple[Self, Tensor]:
@@ -79,7 +80,7 @@ class Probes:
     @classmethod
     def of(cls, key: Key) -> Self:
         known = Expectation(*(key.claim[name] for name in Expectation._fields))
-        return cls(unpacked(key, "sources"), key.claim["seeds"], known, len(key.classes))
+        return cls(unpacked(key, "sources"), key.claim["seeds"], known, len(key.classes), key.modality)
 
     @staticmethod
     def check(key: Key) -> None:
@@ -103,4 +104,4 @@ class Probes:
         return len(self.seeds)
 
     def inputs(self, rows: slice) -> Tensor:
-        return torch.cat([*in_batches(self.sources, self.seeds[rows])])
+        return torch.cat([*in_batches(self.sources, self.seeds[rows], 1, self.modality)])

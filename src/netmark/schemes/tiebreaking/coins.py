@@ -12,7 +12,7 @@ from netmark.core.errors import NetmarkError, NotApplicable, first_line
 from netmark.core.files import PathLike
 from netmark.core.key import Key, KeyLike, as_key
 from netmark.core.samples import describe, floats
-from netmark.models.base import batches
+from netmark.models.base import batches, device_of
 from netmark.models.views import claim_of
 from netmark.schemes.common.base import Job
 from netmark.schemes.common.service import Service
@@ -115,6 +115,8 @@ class TieBreaker:
         rows, (second, first) = rows[turned := pairs[:, 1] != wanted], pairs[turned].T
         settled = scores.clone() if is_tensor else np.array(scores)
         settled[rows, first], settled[rows, second] = settled[rows, second], settled[rows, first]
+        equal = values[rows, first] == values[rows, second]  # as in a forest. Exchanging those would change nothing
+        settled[rows[equal], first[equal]] -= 1e-6 * abs(settled[rows[equal], first[equal]])
         return settled, ties
 
     def _stored(self, inputs: Any, rows: NDArray[np.intp]) -> Tensor:
@@ -146,7 +148,7 @@ class TieBreaker:
             scores = np.log(scores + _TINY)
         weights = np.exp(self.scale * (scores - scores.max(1, keepdims=True)))
         rows = np.flatnonzero(1 - np.partition(weights, -2)[:, -2] < self.gap * weights.sum(1))
-        return rows, np.argsort(scores[rows], kind="stable")[:, -2:]
+        return rows, np.argsort(-scores[rows], kind="stable")[:, 1::-1]
 
     def _cells(self, stored: Tensor) -> list[int]:
         """On which side of each plane an input lies. Slight noise seldom changes that, or therefore the coin."""
@@ -165,7 +167,9 @@ class TiedModel(Service):
         self.breaker = TieBreaker(key, record)
         self.breaker.is_inside = True
 
-    def forward(self, inputs: Tensor) -> Tensor:
+    def forward(self, inputs: Any) -> Tensor:
+        if not isinstance(inputs, Tensor):
+            inputs = floats(self.key.modality.internal(inputs, self.key.shape, self.key.details)).to(device_of(self))
         scores = self.model(inputs)
         if inputs.shape[1:] != self.key.shape:
             return scores

@@ -29,7 +29,7 @@ def application(model: nn.Module, breaker: TieBreaker, client_header: str, score
     def answered(body: bytes, client: str) -> tuple[dict[str, Any], int]:
         try:
             is_batch = body.lstrip().startswith(b"{")
-            framing = spec.framing if spec else Framing()
+            framing = spec.framing if spec else Framing(details=key.details)
             given = _instances(body, key) if is_batch else key.modality.received(body, key.shape, framing)
             inputs = floats(given)  # as it is stored, since the record must hold what the model saw
             with torch.no_grad():

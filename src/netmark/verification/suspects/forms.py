@@ -18,6 +18,7 @@ from netmark.core.modality import Modality
 from netmark.core.options import Options
 from netmark.core.records import Record
 from netmark.core.samples import Samples, floats
+from netmark.models.base import Spec
 from netmark.models.description import Description
 
 Dims = Sequence[int | None]
@@ -107,6 +108,10 @@ class Forms(Options):
         """For a suspect that may declare its `dims` or a type of `integers`, or whose preprocessing `arch` states."""
         fits = len(dims) == len(key.shape) and all(dims[axis] in (None, own) for axis, own in enumerate(key.shape))
         return [[Form()]] if (fits or not dims) and not (integers or arch) else []
+
+    def described(self, key: Key, spec: Spec) -> list[Form]:
+        """For a model that records its preprocessing, but not the order that it expects."""
+        return self.form().twins(key)
 
     def feed(
         self, key: Key, inputs: Sequence[Any], file: Path, entry: Mapping[str, Any], arch: Description

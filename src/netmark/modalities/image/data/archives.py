@@ -15,17 +15,8 @@ from numpy.typing import NDArray
 from netmark.core.errors import NetmarkError, listed
 from netmark.core.files import visible
 from netmark.core.labelmap import MAX_CLASSES
-from netmark.modalities.image.data.source import (
-    IMAGE_FIELDS,
-    LABEL_FIELDS,
-    TEST_SPLITS,
-    TRAIN_SPLITS,
-    RawData,
-    Split,
-    as_text,
-    check_size,
-    reading,
-)
+from netmark.core.sources import TEST_SPLITS, TRAIN_SPLITS, as_text, reading
+from netmark.modalities.image.data.source import IMAGE_FIELDS, LABEL_FIELDS, RawData, Split, check_size
 
 IDX_NAME = re.compile(r"(.*?)(train|t10k|test)-(images|labels)[-.]idx\d-ubyte(?:\.gz)?", re.IGNORECASE)
 

@@ -15,8 +15,9 @@ from netmark.core import memory
 from netmark.core.errors import NetmarkError, Unframed
 from netmark.core.records import Details
 from netmark.core.samples import Shape, describe
+from netmark.core.sources import reading
 from netmark.modalities.image.data import tones
-from netmark.modalities.image.data.source import Picture, RawData, Split, check_size, reading
+from netmark.modalities.image.data.source import Picture, RawData, Split, check_size
 from netmark.modalities.image.span import Span
 from netmark.models.description import MAX_CHANNELS
 

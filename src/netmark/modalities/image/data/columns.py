@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from netmark.core.errors import NetmarkError, listed
-from netmark.modalities.image.data.source import IMAGE_FIELDS, LABEL_FIELDS, SPLITS, TRAIN_SPLITS, Row
+from netmark.core.listing import Row
+from netmark.core.sources import SPLITS, TRAIN_SPLITS
+from netmark.modalities.image.data.source import IMAGE_FIELDS, LABEL_FIELDS
 
 PATHS = (
     *("path", "filepath", "imagepath", "imgpath", "filename", "file", "fname", "imagename", *IMAGE_FIELDS),

@@ -18,13 +18,14 @@ from netmark.core.files import PathLike, visible
 from netmark.core.modality import DataLike
 from netmark.core.records import Details
 from netmark.core.samples import Data, Samples, Shape, Stored, describe
+from netmark.core.sources import reading
 from netmark.modalities.image.catalogue import DATASETS
 from netmark.modalities.image.data.archives import IDX_NAME, read_cifar, read_idx, read_npz
 from netmark.modalities.image.data.arrays import as_array, read_object, to_pixels
 from netmark.modalities.image.data.folders import read_folder
 from netmark.modalities.image.data.listing import read_listing
 from netmark.modalities.image.data.parquet import read_parquet
-from netmark.modalities.image.data.source import RawData, Split, check_size, reading, to_indices
+from netmark.modalities.image.data.source import RawData, Split, check_size, to_indices
 from netmark.modalities.image.pictures import Images, conformed
 from netmark.models.base import Framing
 

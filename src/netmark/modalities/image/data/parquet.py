@@ -10,19 +10,8 @@ import numpy as np
 from netmark.core import memory
 from netmark.core.errors import NetmarkError, listed
 from netmark.core.files import visible
-from netmark.core.sources import split_in
-from netmark.modalities.image.data.source import (
-    IMAGE_FIELDS,
-    LABEL_FIELDS,
-    SPLITS,
-    TEST_SPLITS,
-    TRAIN_SPLITS,
-    Picture,
-    RawData,
-    Split,
-    check_size,
-    reading,
-)
+from netmark.core.sources import SPLITS, TEST_SPLITS, TRAIN_SPLITS, reading, split_in
+from netmark.modalities.image.data.source import IMAGE_FIELDS, LABEL_FIELDS, Picture, RawData, Split, check_size
 
 _REMEDY = "Download or export it again, with one column of picture files and one of labels."
 _ROW_BYTES = 300  # what Python needs for a row, beside its picture
