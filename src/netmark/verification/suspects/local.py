@@ -18,6 +18,7 @@ from netmark.core.options import field_name
 from netmark.core.samples import describe
 from netmark.models.base import batch_size, run, spec_of
 from netmark.models.description import Description, read
+from netmark.models.wrapping import reading
 from netmark.verification.suspects.forms import Candidates, Form, forms_of, presuming, sides
 from netmark.verification.suspects.graphs import GRAPHS
 from netmark.verification.suspects.oracle import Answer, Oracle, Refused, Reply, filled
@@ -47,12 +48,12 @@ class CallableOracle(Oracle):
         size = self.fixed_batch or form.batch or batch_size(inputs)
         return [Reply(self._answers(part, form)) for part in inputs.split(size)]
 
-    def _given(self, inputs: Tensor) -> Any:
-        return self.key.modality.external(inputs, self.key.details) if self.key else inputs
+    def _called(self, inputs: Tensor) -> Any:
+        return self.key.modality.called(self.call, inputs, self.key.details) if self.key else self.call(inputs)
 
     def _answers(self, inputs: Tensor, form: Form) -> list[Answer]:
         try:
-            reply = self.call(self._given(form.tensor(inputs, self.key).to(torch.float32, copy=True)))
+            reply = self._called(form.tensor(inputs, self.key).to(torch.float32, copy=True))
             if self.wants_vectors and isinstance(reply, Mapping):  # as encoders of Transformers answer
                 named = {name: _array(part) for name, part in reply.items() if isinstance(part, Tensor | np.ndarray)}
                 reply = chosen(named, len(inputs))
@@ -68,14 +69,15 @@ class ModuleOracle(CallableOracle):
     steady = True
 
     def __init__(self, module: nn.Module, key: Key | None, file: Path | None = None) -> None:
+        module = reading(module, key.shape, key.details) if key else module
         super().__init__(partial(run, module), key)
         self.title, spec = f"the model {file.name}" if file else "a PyTorch module", spec_of(module)
         self.module, self.names, self.file = module, spec.classes if spec else None, file
         if spec and key:  # it records its preprocessing, but not the order that it expects
-            self.candidates = [presuming(forms_of(key.modality).form().twins(key))]
+            self.candidates = [presuming(forms_of(key.modality)().described(key, spec))]
 
-    def _given(self, inputs: Tensor) -> Any:
-        return inputs
+    def _called(self, inputs: Tensor) -> Any:
+        return self.call(inputs)
 
 
 def _array(reply: Any) -> NDArray[Any]:
