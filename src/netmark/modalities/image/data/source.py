@@ -10,13 +10,11 @@ from torch import Tensor
 
 from netmark.core import memory
 from netmark.core.errors import Unlabelled
-from netmark.core.listing import Row
-from netmark.core.sources import SPLITS, TEST_SPLITS, TRAIN_SPLITS, Found, Kind, as_text, indexed, reading, split_in
+from netmark.core.sources import Found, Kind, indexed
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["SPLITS", "TEST_SPLITS", "TRAIN_SPLITS", "Row", "as_text", "reading", "split_in"]
 
 MAX_PICTURE_PIXELS = 150_000_000
 
