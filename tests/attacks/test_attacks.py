@@ -9,7 +9,7 @@ from torch import nn
 import netmark
 from netmark.attacks import Divert, Thief
 from netmark.attacks.common import informed
-from netmark.attacks.common.suites import SUITES, Line
+from netmark.attacks.common.suites import SUITES, Line, suited
 from netmark.attacks.fine_tune import usual_rate
 from netmark.core import registry
 from netmark.core.samples import Samples, floats
@@ -49,7 +49,9 @@ def same(first, second):
 
 
 @of("abstract")
-@pytest.mark.parametrize("name", registry.summaries("attacks"))
+@pytest.mark.parametrize(
+    "name", [line.attack for line in suited((Line(name, name, {}) for name in registry.summaries("attacks")), "image")]
+)
 def test_no_attack_depends_on_the_key_or_changes_the_model(name, marked, digits, monkeypatch):
     """The harness is given the model's key and then another, and verifies with it between the attack's stages."""
     model, key = marked("abstract")

@@ -7,7 +7,7 @@ import torch
 from conftest import secret
 
 import netmark
-from netmark.attacks.common.suites import SUITES
+from netmark.attacks.common.suites import SUITES, suited
 from netmark.core import registry
 from netmark.core.samples import floats
 from netmark.experiments.attack_data import AttackData, Target
@@ -64,7 +64,7 @@ def target(original, digits):
     return key, Target(model, AttackData(digits, None, 0.5, 0))
 
 
-@pytest.mark.parametrize("line", SUITES["full"].lines, ids=lambda line: line.label)
+@pytest.mark.parametrize("line", suited(SUITES["full"].lines, "image"), ids=lambda line: line.label)
 def test_every_attack_runs(line, target):
     record = scored(line, *target, None)
     assert record.not_applicable is None

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from netmark import report
-from netmark.attacks.common.suites import SUITES
+from netmark.attacks.common.suites import SUITES, suited
 from netmark.core import files, progress
 from netmark.core.errors import NetmarkError, unknown
 from netmark.core.key import KeyLike, as_key
@@ -21,7 +21,7 @@ from netmark.experiments.trial import baseline, data_digest, tensor_digest
 from netmark.models.base import reinitialised, weights_of
 from netmark.models.formats import ArchLike, ModelLike, as_model
 from netmark.models.pairing import load_pair, require_trained
-from netmark.models.views import View
+from netmark.models.views import View, outputs_of, shipped
 from netmark.models.wrapping import reading
 from netmark.schemes.common.keys import scheme_of
 from netmark.training import fit, seeded
@@ -100,7 +100,8 @@ def audit(
         [key.digest, before.model_dump(), seed, data_digest(loaded), tensor_digest(attack_data.aux), origin.start],
         [[tensor_digest(tensor) for tensor in each.values() if isinstance(tensor, Tensor)] for each in weights],
     )
-    lines = [line._replace(options=line.options | {"share": share}) for line in SUITES[suite].lines]
+    lines = suited(SUITES[suite].lines, key.modality.name, outputs_of(shipped(plain)))
+    lines = [line._replace(options=line.options | {"share": share}) for line in lines]
     shown = key.modality.thumbnails(scheme_of(key).probes(key)[:12]) if show_triggers else []
     with unfinished(out) as folder:
         result = Audit(

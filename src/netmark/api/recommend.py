@@ -8,6 +8,7 @@ from functools import partial
 import torch
 
 from netmark.api.copies import issue
+from netmark.attacks.common.suites import suited
 from netmark.core import files, progress, registry
 from netmark.core.errors import NetmarkError
 from netmark.core.modality import DataLike, modality_of
@@ -22,6 +23,7 @@ from netmark.experiments.steps import MOST_WORKERS, check_workers
 from netmark.models import formats
 from netmark.models.base import accuracy, device_of
 from netmark.models.pairing import load_pair, require_trained
+from netmark.models.views import outputs_of, shipped
 from netmark.report import recommendation, words
 
 _FOR_THE_REPORT, _TO_LEAVE_RAY = 0.5, 1.5  # seconds
@@ -101,10 +103,8 @@ def recommend(
         except executor.OutOfTime:
             raise _too_short(allowed, "to load the model and the data, and to train the thief's own model") from None
         entrants, dropped = candidates.schemes(named, loaded, config)
-        opening, reserve = (
-            {line.label: line for line in part if candidates.suits("attacks", line.attack, loaded)}
-            for part in candidates.attacks(config)
-        )
+        kind = modality_of(loaded.shape).name, outputs_of(shipped(module))
+        opening, reserve = ({line.label: line for line in suited(part, *kind)} for part in candidates.attacks(config))
         lines = opening | reserve
         categories = {label: candidates.category(line) for label, line in lines.items()}
         # Elsewhere a worker must be sent the model, which pays only if it has a GPU of its own to gain.

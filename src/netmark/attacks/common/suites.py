@@ -1,9 +1,11 @@
 """Fixed lists of attacks. Any change to a list, to its defaults or to the rule of winning raises its version."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from netmark.attacks.common.base import Kind
 from netmark.attacks.common.chain import resolved
+from netmark.core import registry
 from netmark.core.records import Details
 
 
@@ -66,6 +68,7 @@ SUITES = {
 }
 
 _DISTORTIONS = "jpeg", "noise", "blur", "quantise", "squeeze", "flip", "shift", "crop"
+_DEGRADATIONS = "resample", "mp3", "ogg", "noise", "gain", "shift", "trim"
 _BEYOND_THE_PAPERS = (
     *(Line(f"distort, {name}", "distort", {"transform": name, "sweep": True}) for name in _DISTORTIONS),
     Line("distort, crop and repair", "distort", {"transform": "crop", "repair": 150}),
@@ -90,4 +93,20 @@ _BEYOND_THE_PAPERS = (
 )
 # Both papers prune, and only Lee et al.'s thief recalibrates.
 _LEE = (line._replace(label="prune, recalibrated") if line.label == "prune" else line for line in SUITES["lee"].lines)
-SUITES["full"] = Suite(3, (*SUITES["thesis"].lines, *_LEE, *_BEYOND_THE_PAPERS))
+_OTHER_KINDS = (
+    *(Line(f"clean-up, {step}", "clean-up", {"step": step}) for step in ("all", "rare", "truncate")),
+    *(Line(f"degrade, {name}", "degrade", {"transform": name}) for name in _DEGRADATIONS),
+    *(Line(f"clean-rows, {how}", "clean-rows", {"how": how}) for how in ("round", "clip", "outliers")),
+    *_plain("perplexity", "project", "distil"),
+)
+SUITES["full"] = Suite(4, (*SUITES["thesis"].lines, *_LEE, *_BEYOND_THE_PAPERS, *_OTHER_KINDS))
+
+
+def suited(lines: Iterable[Line], modality: str, outputs: str = "classes") -> list[Line]:
+    """Without the attacks for other kinds of input or model."""
+
+    def suits(name: str) -> bool:
+        is_taken = registry.modality_of_method("attacks", name) in (None, modality)
+        return is_taken and registry.find("attacks", name).outputs in (None, outputs)
+
+    return [line for line in lines if all(map(suits, line.attack.split("+")))]

@@ -37,15 +37,12 @@ _FREE = ("permute",)
 """Attacks that take no time and cost the thief no accuracy. No scheme should get past the opening without them."""
 
 
-def suits(kind: registry.Kind, method: str, data: Data) -> bool:
-    """Whether a method, or every link of a chain, takes this kind of input."""
-    needed = {registry.modality_of_method(kind, name) for name in method.split("+")}
-    return needed <= {None, modality_of(data.shape).name}
-
-
 def schemes(named: Sequence[str], data: Data, config: RaceConfig) -> tuple[list[str], dict[str, str]]:
     """Those that enter, and why the others cannot. In a fixed order, the same ones would always miss a short race."""
-    names = named or [name for name in registry.summaries("schemes") if suits("schemes", name, data)]
+    kinds = None, modality_of(data.shape).name
+    names = named or [
+        name for name in registry.summaries("schemes") if registry.modality_of_method("schemes", name) in kinds
+    ]
     dropped = {name: reason for name in names if (reason := obstacle(name, data, config))}
     return random.SystemRandom().sample(entrants := [*{*names} - {*dropped}], len(entrants)), dropped
 
