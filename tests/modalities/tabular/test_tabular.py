@@ -1,9 +1,6 @@
 """The seam: a second modality gets the whole job from generic code."""
 
-import json
 import re
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -24,7 +21,8 @@ pytestmark = pytest.mark.xdist_group("tabular")
 
 
 def generic(kind):
-    return [name for name in registry.summaries(kind) if registry.find(kind, name).modality is None]
+    methods = (registry.find(kind, name) for name in registry.summaries(kind))
+    return [method.name for method in methods if method.modality is None and method.outputs is None]
 
 
 @pytest.fixture(scope="module")
@@ -41,7 +39,7 @@ def mlp(table):
 
 @pytest.fixture(scope="module")
 def marked_mlp(mlp, table):
-    return netmark.embed(mlp, table, secret=secret("table"))
+    return netmark.embed(mlp, table, "abstract", secret=secret("table"))
 
 
 def test_an_mlp_is_marked_attacked_audited_and_verified(mlp, marked_mlp, table, tmp_path):
@@ -90,43 +88,6 @@ def test_methods_for_images_say_why_they_do_not_apply(mlp, table, digits):
         netmark.train("mlp", digits)
     with pytest.raises(NetmarkError, match="lenet5 does not take rows"):
         netmark.train("lenet5", table)
-
-
-def csv_of(table, delimiter=",", top="", heading="label"):
-    rows = [[*(f"block {n}" for n in range(64)), heading], *([*row, label] for row, label in zip(*table, strict=True))]
-    return top + "\n".join(delimiter.join(map(str, row)) for row in rows)
-
-
-@pytest.mark.parametrize("form", [{}, {"delimiter": ";"}, {"delimiter": "\t"}, {"top": "Ink\n\n", "heading": "Class"}])
-def test_a_file_reads_as_its_arrays_do(form, table, tmp_path):
-    (tmp_path / "ink.csv").write_text(csv_of(table, **form))
-    assert netmark.load_data(tmp_path / "ink.csv").train.digest == netmark.load_data(table).train.digest
-
-
-def test_a_cell_that_is_no_number_is_named(table, tmp_path):
-    (tmp_path / "ink.csv").write_text(csv_of(table) + "\n" + "n/a," * 64 + "3")
-    with pytest.raises(NetmarkError, match=r"line 1799.*n/a"):
-        netmark.load_data(tmp_path / "ink.csv")
-
-
-def test_the_command_line_needs_no_flag(mlp, table, tmp_path):
-    (tmp_path / "ink.csv").write_text(csv_of(table))
-    netmark.save(mlp, tmp_path / "mlp")
-    command = [
-        sys.executable,
-        "-m",
-        "netmark",
-        "embed",
-        "mlp",
-        "--data",
-        "ink.csv",
-        "--out",
-        "m",
-        "--key",
-        "k",
-        "--json",
-    ]
-    assert json.loads(subprocess.check_output(command, cwd=tmp_path))["scheme"] == "abstract"
 
 
 def test_another_task_trains_and_scores_through_the_same_loop(table):
@@ -181,7 +142,11 @@ def test_row_numbers_trailing_separators_and_split_accents_change_nothing(tmp_pa
 
 @pytest.mark.parametrize(
     ("first", "cause"),
-    [("n/a,900,dog", "line 2: .*n/a"), (",900,dog", "line 2: .*fill"), ("1,900,DOG", "'DOG' on line 2 and 'dog'")],
+    [
+        ("1.5 cm,900,dog", "Line 2 .*1.5 cm"),
+        ("900,dog", "Line 2 .*2 cells"),
+        ("1,900,DOG", "'DOG' on line 2 and 'dog'"),
+    ],
 )
 def test_a_fault_in_the_first_row_is_named(tmp_path, first, cause):
     with pytest.raises(NetmarkError, match=cause):

@@ -1,1 +1,1 @@
-"""Classifiers of numeric tables."""
+"""Classifiers of tables: networks, scikit-learn estimators, XGBoost and LightGBM."""
