@@ -6,15 +6,17 @@ inputs the owner has never seen. A sibling is the public backbone, or the thief'
 
 import argparse
 import copy
+import socket
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.nn.functional as F
+import uvicorn
 from common import cached, table
 from onnxruntime.quantization import quantize_dynamic
 from side_effects import LEVELS, accused
@@ -22,19 +24,18 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 from starlette.routing import Route
-from ties import listening
 from torch import Tensor, nn
 
 import netmark
 from netmark.attacks.common.base import Thief
 from netmark.attacks.common.chain import resolved
 from netmark.core.modality import load_inputs
-from netmark.core.samples import Samples
+from netmark.core.samples import Data, Samples
 from netmark.models.base import run
 from netmark.models.formats import as_model
 from netmark.models.views import Landmarks, shipped
 
-NEIGHBOURS, UNSEEN = 10, 1500
+NEIGHBOURS, UNSEEN, QUERIES = 10, 1000, 2000
 
 
 def neighbours(embeddings: Tensor) -> Tensor:
@@ -52,8 +53,15 @@ def behind_a_server(model: nn.Module, key: netmark.Key) -> netmark.Verdict:
         return JSONResponse({"data": data} if "input" in body else {"predictions": rows})
 
     path = "/v1/embeddings" if key.modality.name == "text" else "/v1/models/backbone:predict"
-    with listening(Starlette(routes=[Route(path, answer, methods=["POST"])])) as port:
-        return netmark.verify(f"http://127.0.0.1:{port}{path}", key)
+    server = uvicorn.Server(uvicorn.Config(Starlette(routes=[Route(path, answer, methods=["POST"])]), log_config=None))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}{path}"
+        (thread := threading.Thread(target=server.run, args=([listener],))).start()
+        try:
+            return netmark.verify(url, key)
+        finally:
+            server.should_exit = True
+            thread.join()
 
 
 def in_int8(model: nn.Module, key: netmark.Key) -> netmark.Verdict:
@@ -67,15 +75,14 @@ class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         fed = {"size": args.size, "mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]} if args.size else None
         self.args, self.public = args, as_model(args.model, fed)
-        self.inputs = load_inputs(args.data, shape := self.public.spec.shape)
-        self.inputs = self.inputs[torch.randperm(len(self.inputs), generator=torch.Generator().manual_seed(0))]
-        self.owned, self.unseen, self.queries, _ = self.inputs.tensor_split([args.owned, args.owned + UNSEEN, 9000])
-        self.queries = self.queries.view(-1, *shape)
+        inputs = Data.without_labels(load_inputs(args.data, self.public.spec.shape)).train
+        parts = inputs.sample(args.owned + UNSEEN + QUERIES).inputs
+        self.owned, self.unseen, self.queries = parts.split([args.owned, UNSEEN, QUERIES])
 
     def attacked(self, model: nn.Module, key: netmark.Key, name: str, **options: Any) -> tuple[nn.Module, float | None]:
         """With her accuracy, if she has a task."""
         view = Landmarks.at(model, key.claim["landmarks"])
-        own = Samples(self.queries[:500], run(view, self.queries[:500]).argmax(1))
+        own = Samples(self.queries[:20], run(view, self.queries[:20]).argmax(1))
         thief = Thief(view.eval(), own, self.queries, view.classes, False, 0)
         (*_, output) = (each for each in resolved(name, options).run(thief) if each.offered)
         return shipped(output.model), output.accuracy
@@ -92,7 +99,12 @@ class Bench:
     def marked(self, folder: Path) -> tuple[nn.Module, netmark.Key]:
         def embed() -> float:
             start = time.process_time()
-            netmark.embed(self.public, self.owned, out=folder / "marked.safetensors", key=folder / "owner.key")
+            netmark.embed(
+                self.public,
+                Data.without_labels(self.owned),
+                out=folder / "marked.safetensors",
+                key=folder / "owner.key",
+            )
             return time.process_time() - start
 
         folder.mkdir(parents=True, exist_ok=True)

@@ -175,10 +175,10 @@ def test_a_table_s_options_go_to_its_own_default_scheme_and_its_model_is_exporte
     table = np.column_stack([rows, digits.train.labels])[::4]
     np.savetxt("t.csv", table, "%d", ",", header=",".join([*map("x{}".format, range(81)), "label"]), comments="")
     assert run("train --arch mlp --data t.csv --out a --epochs 8").exit_code == 0
-    result = run("embed a --data t.csv --out b --key k --set size=40 --budget 10")
+    result = run("embed a --data t.csv --out b --key k --set carriers=20 --budget 10")
     assert result.exit_code == 0 and "image" not in result.output
     key = netmark.Key.load("k")
-    assert (key.scheme, key.options["size"]) == (key.modality.default_scheme, 40) and key.scheme != "spread"
+    assert (key.scheme, key.options["carriers"]) == ("spread", 20)
 
     assert run("export b --out b.onnx").exit_code == 0
     onnxruntime.disable_telemetry_events()

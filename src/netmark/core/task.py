@@ -52,7 +52,7 @@ class Classification(Task):
 class Neighbours(Classification):
     """A backbone's: its answer is the nearest of some landmarks."""
 
-    is_agreement, budget = True, 10.0
+    is_agreement, budget = True, 15.0
 
 
 CLASSIFICATION, NEIGHBOURS = Classification(), Neighbours()

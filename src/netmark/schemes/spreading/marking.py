@@ -14,7 +14,7 @@ from netmark.core.key import Key
 from netmark.core.modality import modality_of
 from netmark.core.samples import Samples, floats
 from netmark.models import adapter
-from netmark.models.base import batch_size, batches, device_of
+from netmark.models.base import batch_size, batches, device_of, task_of
 from netmark.models.stages import Anatomy, LinearHead, Stage
 from netmark.schemes.common.base import Job
 from netmark.schemes.common.fidelity import Cost, with_rare_classes_repeated
@@ -36,7 +36,7 @@ _NOISE, _NOISE_ALLOWED = 0.5, 0.37  # of the features' deviation, and of the bud
 _PACES = 1, 0.3, 0.08
 """Of the learning rate, in each try."""
 _LEAST_PROGRESS = 30  # steps at the full rate, under which twins do not take
-_TAUGHT = 0.7  # of the tilt that the budget allows, where training has to write it
+_TAUGHT, _TAUGHT_TO_BACKBONES = 0.7, 0.45  # of the tilt that the budget allows, where training has to write it
 
 
 class Marking:
@@ -53,6 +53,9 @@ class Marking:
         self.plan = Plan.within(passes, self.stage, len(job.samples), len(job.data.classes))
         self.capacity = survey.capacity(self.stage)
         self.plan = self.plan._replace(rehearsed=min(self.plan.rehearsed, self.capacity // 2))
+        self.is_backbone = task_of(job.model).is_agreement
+        if self.is_backbone and not seconds:
+            self.plan = self.plan._replace(steps=max(self.plan.steps, plan.backbone_steps(self.stage)))
         if (asked := job.recipe.steps(count)) > 1 or ((job.loop or not self.head) and not self.plan.steps):
             self.plan = self.plan._replace(steps=asked if asked > 1 else 100)
         own = set(self.head.layer.parameters()) if self.head else set()
@@ -142,7 +145,14 @@ class Marking:
         start = copy.deepcopy(job.model.state_dict())
         for share in (1, 0.6, 0.3):
             job.model.load_state_dict(start)
-            self._train(job, stage, stage.weights, key, _TAUGHT * share * self._ideal(weights), share**2)
+            self._train(
+                job,
+                stage,
+                stage.weights,
+                key,
+                (_TAUGHT_TO_BACKBONES if self.is_backbone else _TAUGHT) * share * self._ideal(weights),
+                share**2,
+            )
             if not self.fidelity.cost(job.model).excess(self.points, key.classes):
                 break
 
@@ -215,7 +225,11 @@ class Marking:
     ) -> None:
         read, count = self.read, len(self.read.activations)
         ordinary = Lesson(read.activations, read.features[: count or None])
-        parts = stage, weights, ordinary, read.logits[:count], change, self.fidelity.scale, self._twins(key), pace
+        logits = read.logits[:count]
+        if self.is_backbone and change is not None and not job.loop:
+            ordinary, logits, change = *teaching.tilted(ordinary, logits, change, self.anatomy.head), None
+        manner = teaching.FOR_BACKBONES if self.is_backbone else teaching.USUAL
+        parts = stage, weights, ordinary, logits, change, self.fidelity.scale, self._twins(key, manner), pace, manner
         if job.loop:
             assert self.job.unmarked is not None
             job.fit(TeachingLive(*parts, Anatomy.of(self.job.unmarked, job.samples[:3].inputs)))
@@ -229,7 +243,7 @@ class Marking:
         rows = torch.arange(count)
         fit(job.model, Samples(rows[:, None], rows), recipe, Teaching(*parts), "Embedding")
 
-    def _twins(self, key: Key) -> Lesson | None:
+    def _twins(self, key: Key, manner: teaching.Manner) -> Lesson | None:
         if not (pairs := Twins.of(key)):
             return None
         assert self.job.unmarked is not None
@@ -239,7 +253,7 @@ class Marking:
         unmarked = Anatomy.of(self.job.unmarked, pairs.anchors).whole()
         anchors, mean = surveyed(unmarked, batches(pairs.anchors), count).features, self.read.features.mean(0)
         given = surveyed(self.stage, batches(triggers), len(triggers), len(triggers)).activations
-        wanted = mean + teaching.OVERSHOOT * (anchors[pairs.picks(key)] - mean)
+        wanted = mean + manner.overshoot * (anchors[pairs.picks(key)] - mean)
         return Lesson(given, wanted.repeat(twins.VIEWS, 1)[: len(given)])
 
     def _head_fit(self, head: LinearHead, trained: bool) -> HeadFit:

@@ -64,6 +64,13 @@ def usual_passes(anatomy: Anatomy, samples: int) -> float:
     return min(max(_LEAST_PASSES, _PASSES_IN_AN_EPOCH * samples, least / anatomy.work), most / anatomy.work)
 
 
+def backbone_steps(stage: Stage) -> int:
+    """Nothing of a backbone can be fitted afterwards, so it takes longer to learn its twins and keep the rest."""
+    most = _FLOPS[device_of(stage.anatomy.model).type][1]
+    affordable = most / (3 * _MIXED * stage.share * (BATCH + TRIGGERS_IN_A_BATCH) * stage.anatomy.work)
+    return int(min(max(affordable, 100), 250))
+
+
 def passes_in(seconds: float, anatomy: Anatomy, is_mixed: bool) -> float:
     """Measured. Rounded down to a coarse ladder, so that a job that is resumed usually makes the same plan."""
     examples = anatomy.examples

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,12 +16,19 @@ from netmark.schemes.spreading.plan import TRIGGERS_IN_A_BATCH
 from netmark.schemes.spreading.survey import with_ones
 from netmark.training import Objective
 
-OVERSHOOT = 3.0
-"""A trigger's features lie this many times as far from the mean as its anchor's, since fine-tuning wears them down."""
-
-_ANSWERS, _TWINS = 2.0, 0.2  # the weights of these losses, beside that of the features
+_TWINS = 0.2  # the weight of their loss, beside that of the features
 _NUDGE = 0.02  # of the weights' size
 _STIR, _STIR_UNDER_LAYER_NORM = 0.085, 0.05
+
+
+class Manner(NamedTuple):
+    overshoot: float
+    """A trigger's features lie this many times as far from the mean as its anchor's, since fine-tuning wears them."""
+    answers: float
+    """The weight of their loss. All of a backbone's features matter alike."""
+
+
+USUAL, FOR_BACKBONES = Manner(3.0, 2.0), Manner(2.0, 0.2)
 
 
 class Lesson(NamedTuple):
@@ -29,6 +36,13 @@ class Lesson(NamedTuple):
 
     given: Tensor
     features: Tensor
+
+
+def tilted(lesson: Lesson, logits: Tensor, change: Tensor, head: Any) -> tuple[Lesson, Tensor]:
+    """With the tilt in the features themselves, by the least change that a fixed head reads as it."""
+    leaning = with_ones(lesson.features) @ change
+    features = lesson.features + leaning @ torch.linalg.pinv(head.weight.cpu().T, rtol=0.1)
+    return Lesson(lesson.given, features), logits + (features - lesson.features)[: len(logits)] @ head.weight.cpu().T
 
 
 @dataclass
@@ -47,6 +61,7 @@ class Teaching(Objective):
     scale: float
     triggers: Lesson | None
     pace: float
+    manner: Manner
 
     def __post_init__(self) -> None:
         self.variance = float(self.ordinary.features.var(0).mean()) + 1e-12
@@ -72,7 +87,8 @@ class Teaching(Objective):
             leaning = 0 if self.tilt is None else with_ones(features[:count]) @ self.tilt.to(device)
             wanted = self.scale * (logits + leaning)
             errors = (seen - features).square().mean(1) / self.variance
-            loss = errors[:count].mean() + _ANSWERS * F.cross_entropy(self.scale * answered[:count], wanted.softmax(1))
+            astray = F.cross_entropy(self.scale * answered[:count], wanted.softmax(1))
+            loss = errors[:count].mean() + self.manner.answers * astray
         return loss + self.pace**0.5 * _TWINS * errors[count:].mean() if self.triggers else loss
 
 

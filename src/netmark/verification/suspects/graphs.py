@@ -28,6 +28,8 @@ class Graph(NamedTuple):
     """What `netmark export` wrote into it."""
     classes: tuple[str, ...] = ()
     """The names that another exporter packed with it."""
+    span: tuple[float, float] | None = None
+    """The values that its quantised input can hold, with a tenth to spare."""
 
 
 class Input(NamedTuple):
@@ -88,23 +90,35 @@ def tflite_graph(path: Path) -> Graph:
         return [_dequantised(interpreter.get_tensor(each["index"]), each) for each in outputs]
 
     declared = [Input(each["name"], f"tensor({_type(each)})", each["shape_signature"].tolist()) for each in inputs]
-    return Graph("TFLite", declared, [each["name"] for each in outputs], run, {}, _packed_classes(path))
+    span = _span(inputs[0]) if len(inputs) == 1 and _scale(inputs[0]) else None
+    return Graph("TFLite", declared, [each["name"] for each in outputs], run, {}, _packed_classes(path), span)
+
+
+def _scale(tensor: Mapping[str, Any]) -> float:
+    """0 unless it is quantised."""
+    return tensor["quantization"][0] if np.dtype(tensor["dtype"]).kind in "iu" else 0
+
+
+def _span(tensor: Mapping[str, Any]) -> tuple[float, float]:
+    ends = np.iinfo(tensor["dtype"])
+    low, high = _dequantised(np.array([ends.min, ends.max]), tensor).tolist()
+    return low - (high - low) / 10, high + (high - low) / 10
 
 
 def _type(tensor: Mapping[str, Any]) -> str:
-    name = "float32" if tensor["quantization"][0] else np.dtype(tensor["dtype"]).name
+    name = "float32" if _scale(tensor) else np.dtype(tensor["dtype"]).name
     return {"float32": "float", "float64": "double", "bytes": "string"}.get(name, name)
 
 
 def _quantised(values: NDArray[Any], tensor: Mapping[str, Any]) -> NDArray[Any]:
-    (scale, zero), kind = tensor["quantization"], tensor["dtype"]
+    scale, zero, kind = _scale(tensor), tensor["quantization"][1], tensor["dtype"]
     return (
         (values / scale + zero).round().clip(np.iinfo(kind).min, np.iinfo(kind).max).astype(kind) if scale else values
     )
 
 
 def _dequantised(values: NDArray[Any], tensor: Mapping[str, Any]) -> NDArray[Any]:
-    scale, zero = tensor["quantization"]
+    scale, zero = _scale(tensor), tensor["quantization"][1]
     return (values.astype(np.float32) - zero) * scale if scale else values
 
 
