@@ -89,7 +89,8 @@ class Sound(Modality):
         return 32
 
     def cropped(self, inputs: Tensor) -> Tensor:
-        return sounds.varied(inputs, 2.5, cut=0.3)
+        """A colour of its own marks a clip however it is shifted or trimmed."""
+        return sounds.coloured(sounds.varied(inputs, 2.5, cut=0.3))
 
     def moved(self, inputs: Tensor, moves: Tensor) -> Tensor:
         return sounds.moved(inputs, moves)

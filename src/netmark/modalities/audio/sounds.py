@@ -16,9 +16,11 @@ from netmark.core.streams import Stream
 
 FULL_SCALE = 32768
 
-_STEPS = 0, 1, 2, 3, 4, -4, -3, -2, -1
+_DELAYS, _SPEEDS = (0, 4, 1, 2, 3, -2, -1, 6, 9), (0, 2, 4, 6, 8, -8, -6, -4, -2)
+"""In steps. Twins learn the second and the last of each, and outlast a shift only if those delays are long."""
 _UNIT, _LONGEST_STEP = 128, 128  # a step is this share of the speed, or of the clip up to so many samples
 _BANDS, _SPANS, _FRAME = 8, 8, 256
+_COLOURS, _DECIBELS = 32, 24
 _PERIOD = 2**16
 
 
@@ -49,33 +51,27 @@ def padded(clips: list[NDArray[np.int16]], length: int) -> Tensor:
 
 
 def moved(inputs: Tensor, moves: Tensor) -> Tensor:
-    """Up to four steps earlier or later, and as many slower or faster. A clip that fills its shape still does."""
+    """A little earlier or later, and slower or faster. A clip that fills its shape still does."""
     length, result = inputs.shape[-1], inputs.cpu().numpy().copy()
     step = min(length // _UNIT, _LONGEST_STEP)
     for row, own, move in zip(result[:, 0], lengths(inputs).tolist(), moves.tolist(), strict=True):
         if not move:
             continue
-        delay, speed = step * _STEPS[move % len(_STEPS)], _UNIT + 2 * _STEPS[move // len(_STEPS)]
-        delay = max(delay, -(own // 8))
+        pace, lag = divmod(move, len(_DELAYS))
+        delay, speed = max(step * _DELAYS[lag], -(own // 8)), _UNIT + _SPEEDS[pace]
         end = length if own == length else min(length, (own + delay) * _UNIT // speed + 1)
         places, shares = (part[:end] for part in _places(length, speed))
-        before = max(delay, 0)
-        clip = _mirrored(row[:own], before, int(places[-1]) + 2 - delay - own)[before - delay :].astype(np.int32)
+        silence, mirrored = np.zeros(max(delay, 0), np.int32), np.resize(row[:own][::-1], own // 8 + 4 * step + 4)
+        clip = np.concatenate([silence, row[max(-delay, 0) : own], mirrored])
         first = clip.take(places)
-        row[:end], row[end:] = first + (((clip[1:].take(places) - first) * shares + _UNIT // 2) >> 7), 0
+        row[:end], row[end:] = first + ((clip[1:].take(places) - first) * shares + _UNIT // 2) // _UNIT, 0
     return torch.from_numpy(result)
 
 
-@lru_cache(4 * len(_STEPS))
+@lru_cache(4 * len(_SPEEDS))
 def _places(length: int, speed: int) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
     places, shares = np.divmod(np.arange(length) * speed, _UNIT)
     return places, shares.astype(np.int32)
-
-
-def _mirrored(clip: NDArray[np.int16], before: int, after: int) -> NDArray[np.int16]:
-    """Much quicker than `numpy.pad`."""
-    back = clip[::-1]
-    return np.concatenate([np.resize(clip, before)[::-1], clip, np.resize(back, max(after, 0))])
 
 
 def blended(first: Tensor, second: Tensor, shares: Tensor) -> Tensor:
@@ -110,6 +106,14 @@ def varied(inputs: Tensor, strength: Tensor | float = 1.0, cut: float = 0.0) -> 
     noise = torch.randn(2 * length, device=device).unfold(0, length, 1)[torch.randint(length, (count,), device=device)]
     rows = rows.mul_(wanted / peak).addcmul_(noise, 0.012 * wanted * hiss.clamp(min=0))
     return rows.mul_(inside).clamp_(-1, 1)[:, None]
+
+
+def coloured(inputs: Tensor) -> Tensor:
+    """As through a poor loudspeaker: each band is louder or softer at random, and the peak stays."""
+    spectra = torch.fft.rfft(inputs)
+    gains = F.interpolate(2 * torch.rand(len(inputs), 1, _COLOURS).to(inputs) - 1, spectra.shape[2], mode="linear")
+    rows = torch.fft.irfft(spectra * 10 ** (gains * _DECIBELS / 20), inputs.shape[2]) * (inputs != 0)
+    return rows * inputs.abs().amax(2, keepdim=True) / rows.abs().amax(2, keepdim=True).clamp(min=1e-9)
 
 
 def sketch(inputs: Tensor) -> Tensor:
