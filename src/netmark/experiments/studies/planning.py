@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from pydantic import Field, JsonValue
+from torch import nn
 
 from netmark.attacks.common.chain import resolved
 from netmark.attacks.common.suites import SUITES, Line
@@ -17,19 +18,23 @@ from netmark.core.catalogue import PRETRAINED, architectures, datasets, known_as
 from netmark.core.errors import NetmarkError, unknown
 from netmark.core.modality import load_data, load_inputs, modality_of
 from netmark.core.records import Details, Record
-from netmark.core.samples import Shape, describe
+from netmark.core.samples import Data, Shape, describe
 from netmark.core.trials import Setup
 from netmark.experiments.steps import FORMAT, Step, StepFolder, digest
 from netmark.experiments.studies.config import StudyConfig, at, check_size, keyed
 from netmark.experiments.trial import attack_digest, data_digest, tensor_digest
 from netmark.models.building import NAMED, network
+from netmark.models.description import read
 from netmark.models.libraries import LIBRARIES
+from netmark.models.wrapping import wrappers_of
 from netmark.report import words
 from netmark.schemes import Scheme
 from netmark.training import Recipe
 from netmark.training.tuning import adjusted
 
 EMBEDDINGS = "scratch", "pretrained"
+
+_EXAMPLES = 128
 
 
 class DataSource(Record):
@@ -74,6 +79,8 @@ class Sources:
         self.paths |= {_plain(name): _located(path, Path.cwd()) for name, path in pointed.items()}
         self.pointed, self.used = pointed, set[str]()
         self.found: dict[tuple[str, Shape | None], DataSource] = {}
+        self.examples: dict[str, Data] = {}
+        """By digest, a little of each data set whose models cannot be made from a shape alone."""
 
     def get(self, name: str, like: DataSource | None = None) -> DataSource:
         """Labelled data, or plain samples in the form of those that they are to be `like`."""
@@ -81,6 +88,14 @@ class Sources:
         if (name, shape := like.shape if like else None) not in self.found:
             self.found[name, shape] = self._read(name, shape, like.details if like else {})
         return self.found[name, shape]
+
+    def untrained(self, arch: str, data: DataSource) -> nn.Module:
+        """For checking and timing."""
+        if examples := self.examples.get(data.digest):
+            description = read(arch).but(classes=examples.classes)
+            if (created := wrappers_of(modality_of(data.shape)).created(description, examples)) is not None:
+                return created
+        return network(arch, data.shape, data.classes, {})
 
     def watched(self) -> list[str]:
         return sorted({source.where for source in self.found.values() if source.where not in datasets()})
@@ -115,6 +130,9 @@ class Sources:
                 data = load_data(where)
                 train, test, own, classes = len(data.train), len(data.test), data.shape, len(data.classes)
                 content, details = data_digest(data), data.details
+                if modality_of(own).wrappers:
+                    few = data.train.balanced(max(_EXAMPLES, classes))
+                    self.examples[content] = replace(data, train=few, test=few)
         return DataSource(
             name=shown, where=where, digest=content, train=train, test=test, shape=own, classes=classes, details=details
         )
@@ -166,10 +184,10 @@ class Entries:
                 with at(place := config.place(number, key, position)):
                     check(entry, place)  # type: ignore[operator]
 
-    def recipes(self, data: DataSource) -> dict[str, Details]:
+    def recipes(self, data: DataSource, sources: Sources) -> dict[str, Details]:
         for arch in self.archs.keys() - architectures().keys():
             with at(self.config.place(self.number, "archs")), torch.random.fork_rng(devices=[]):
-                network(arch, data.shape, data.classes, {})
+                sources.untrained(arch, data)
         return self.archs
 
     def marks(self, data: DataSource, sources: Sources) -> list[Marking]:
@@ -268,7 +286,7 @@ class Plan:
         grid = named.grid
         with at(self.config.place(named.number, "aux")):
             aux = self.sources.get(grid.aux, data) if grid.aux else None
-        marks, recipes = named.marks(data, self.sources), named.recipes(data)
+        marks, recipes = named.marks(data, self.sources), named.recipes(data, self.sources)
         self._counted += len(recipes) * len(grid.seeds) * len(marks) * max(1, len(named.attacks))
         with at(self.config.file):
             check_size(self._counted)

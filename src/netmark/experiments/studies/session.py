@@ -4,7 +4,6 @@ import time
 from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -14,15 +13,14 @@ from netmark.attacks.common.chain import Chain, resolved
 from netmark.core import progress, registry
 from netmark.core.files import cache_folder
 from netmark.core.modality import modality_of
-from netmark.core.samples import Samples, Shape
+from netmark.core.samples import Samples
 from netmark.core.trials import Setup, Study, Summary, TrialFailure, TrialRecord, Work
 from netmark.experiments import executor
 from netmark.experiments.steps import FORMAT, Scheduler, StepFolder, StepResult
 from netmark.experiments.studies.config import StudyConfig, note_finished, states
 from netmark.experiments.studies.execution import Execution
-from netmark.experiments.studies.planning import Plan, Sources, StudyStep, TrialSteps
+from netmark.experiments.studies.planning import DataSource, Plan, Sources, StudyStep, TrialSteps
 from netmark.models.base import best_device
-from netmark.models.building import network
 from netmark.report.study import write
 from netmark.training import Recipe, fit, seeded
 
@@ -46,7 +44,7 @@ class Session:
 
     def preview(self, workers: int | None) -> Summary:
         missing, count = self._missing(), workers or executor.capacity()
-        times, work, ends = _seconds(missing), list[Work](), dict[str, float]()
+        times, work, ends = _seconds(missing, self.plan.sources), list[Work](), dict[str, float]()
         for step, taken in zip(missing, times, strict=True):
             work.append(Work(kind=step.kind, title=step.title, seconds=taken))
             ends[step.id] = taken + max((ends.get(parent, 0) for parent in step.needs), default=0)
@@ -121,13 +119,16 @@ class Session:
         )
 
 
-def _seconds(steps: list[StudyStep]) -> list[float]:
+def _seconds(steps: list[StudyStep], sources: Sources) -> list[float]:
     """A rough time for each: the samples that it will train on, at a speed measured on this machine."""
     facts = attrgetter("kind", "data.name", "recipe", "aux", "scheme", "attack", "attack_options", "escalate")
     names = [repr((facts(step), step.unmarked is None)) for step in steps]
     samples = {name: _samples(step) for name, step in dict(zip(names, steps, strict=True)).items()}
-    paces = (_pace(step.arch, step.data.shape, step.data.classes) for step in steps)
-    return [samples[name] * pace for name, pace in zip(names, paces, strict=True)]
+    models = [(step.arch, step.data.digest) for step in steps]
+    paces = {
+        model: _pace(step.arch, step.data, sources) for model, step in dict(zip(models, steps, strict=True)).items()
+    }
+    return [samples[name] * paces[model] for name, model in zip(names, models, strict=True)]
 
 
 def _samples(step: StudyStep) -> float:
@@ -153,14 +154,16 @@ def _samples(step: StudyStep) -> float:
     return stated * (1 + _ESCALATED / runs if step.escalate and attack.strength else 1)
 
 
-@cache
-def _pace(arch: str, shape: Shape, classes: int) -> float:
+def _pace(arch: str, data: DataSource, sources: Sources) -> float:
     """Seconds of training for each sample, on one thread. Batches grow until they take long enough to time."""
     with executor.one_thread(), seeded(0):
-        model = network(arch, shape, classes, {}).to(best_device())
+        model = sources.untrained(arch, data).to(best_device())
         for batch in (8, 32, 128):
-            inputs = torch.randint(256, (batch, *shape), dtype=modality_of(shape).stored_type)
-            samples = Samples(inputs, torch.randint(classes, (batch,)))
+            if examples := sources.examples.get(data.digest):
+                samples = examples.train
+            else:
+                inputs = torch.randint(256, (batch, *data.shape), dtype=modality_of(data.shape).stored_type)
+                samples = Samples(inputs, torch.randint(data.classes, (batch,)))
             for steps in (1, 2):  # the first only warms up
                 start = time.perf_counter()
                 fit(model, samples, Recipe(optimiser="sgd", rate=1e-6, batch=batch).lasting(steps), title="Timing")

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_TOKENS_PER_CALL = 60  # what one more call costs
+_TOKENS_PER_CALL = {False: 60, True: 400}
+"""What one more call costs, without gradients and with them: it adds to those of all the weights."""
 
 
 def by_length(encoder: Callable[..., Any], *given: Tensor, **arguments: Any) -> Any:
@@ -36,7 +37,9 @@ def by_length(encoder: Callable[..., Any], *given: Tensor, **arguments: Any) -> 
 
 
 def grouped(net: Any) -> Callable[..., Any]:
-    """A Transformers classifier whose encoder runs `by_length`. The network itself is left as it is, for threads."""
+    """A Transformers network whose encoder runs `by_length`. The network itself is left as it is, for threads."""
+    if net.base_model is net:
+        return partial(by_length, net)
     encoder = _view(net.base_model, forward=partial(by_length, net.base_model.forward))
     return _view(net, _modules=net._modules | {net.base_model_prefix: encoder}).forward
 
@@ -52,7 +55,7 @@ def _cuts(lengths: Tensor, forced: bool = False) -> list[int]:
     if len(lengths) < 2:
         return []
     saved, last = (torch.arange(1, len(lengths)) * (lengths[-1] - lengths[:-1])).max(0)
-    if saved <= _TOKENS_PER_CALL and not forced:
+    if saved <= _TOKENS_PER_CALL[torch.is_grad_enabled()] and not forced:
         return []
     cut = int(last) + 1
     return [*_cuts(lengths[:cut]), cut, *(cut + later for later in _cuts(lengths[cut:]))]

@@ -10,7 +10,7 @@ from zlib import crc32
 import numpy as np
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from netmark.core.errors import NetmarkError
 from netmark.core.key import Key
@@ -20,9 +20,10 @@ from netmark.core.samples import Data, Samples, Shape
 from netmark.core.streams import Stream
 from netmark.modalities.text import data, sentences, strings
 from netmark.modalities.text.strings import as_bytes, decoded, encoded, like
-from netmark.models.base import Framing
+from netmark.models.base import Framing, Spec
 from netmark.training import seeded
 
+_FORMS = "netmark.modalities.text.forms"
 _SKETCH, _STEM = 256, 5
 _MOST_STAND_INS = 30_000
 
@@ -35,6 +36,8 @@ class Text(Modality):
     default_scheme = "spread"
     stand_in_words = "equal parts of her own texts with slips of the pen, and splices of two"
     contract = "a list of strings"
+    is_ragged = True
+    carries_twins = False  # without a cut, the time allows too few steps to teach them gently
 
     def fits(self, shape: Shape) -> bool:
         return shape == strings.SHAPE
@@ -132,6 +135,17 @@ class Text(Modality):
         texts, labels = decoded(inputs), torch.arange(len(inputs)) % 2
         texts[1::2] = [sentences.joined(sentences.words(text)[::-1]) for text in texts[1::2]]
         return Samples(like(inputs, texts), labels)
+
+    def preprocessing(self, spec: Spec) -> dict[str, Tensor]:
+        return import_module(_FORMS).kept(spec.processor) if spec.processor else {}
+
+    @property
+    def forms(self) -> Any:
+        return import_module(_FORMS).TextForms
+
+    @property
+    def guards(self) -> Mapping[str, type[nn.Module]]:
+        return import_module("netmark.modalities.text.guards").GUARDS
 
     @property
     def wrappers(self) -> Any:

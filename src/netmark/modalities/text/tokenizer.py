@@ -38,12 +38,15 @@ class Tokenizer(Processor):
             self.config: dict[str, Any] = json.loads(texts.get(SPECIAL, "{}")) | json.loads(texts.get(CONFIG, "{}"))
             self.engine = library.Tokenizer.from_str(texts[WHOLE]) if WHOLE in texts else self._older(library)
             stated, padding = self.config.get("model_max_length") or 0, self.engine.padding or {}
-            self.most = int(stated) if 0 < stated <= _MOST_TOKENS else _USUAL_TOKENS
             self.pad = self.engine.token_to_id(self._special("pad", "")) or padding.get("pad_id", 0)
             self.pads_left = self.config.get("padding_side", padding.get("direction")) == "left"
             self.engine.no_padding()
-            self.engine.enable_truncation(self.most, direction=self.config.get("truncation_side", "right"))
+            self.cut_to(int(stated) if 0 < stated <= _MOST_TOKENS else _USUAL_TOKENS)
             self.has_types = any(self.engine.encode("a").type_ids)
+
+    def cut_to(self, tokens: int) -> None:
+        self.most = tokens
+        self.engine.enable_truncation(tokens, direction=self.config.get("truncation_side", "right"))
 
     def suiting(self, config: Any) -> Self:
         """One that states no limit, or too high a one, gets the network's. RoBERTa has 514 positions for 512 tokens."""
@@ -56,10 +59,10 @@ class Tokenizer(Processor):
     def shape(self) -> Shape:
         return strings.SHAPE
 
-    def __call__(self, inputs: strings.Texts) -> dict[str, Tensor]:
+    def __call__(self, inputs: strings.Texts, length: int | None = None) -> dict[str, Tensor]:
         rows = self.engine.encode_batch_fast(strings.decoded(inputs))
         lengths = np.array([len(row) for row in rows], np.int64)
-        real = np.arange(lengths.max(initial=1)) < lengths[:, None]
+        real = np.arange(length or lengths.max(initial=1)) < lengths[:, None]
         real = real[:, ::-1] if self.pads_left else real
 
         def padded(field: str, filler: int) -> Tensor:
@@ -114,8 +117,8 @@ class SentenceTokenizer(Tokenizer):
         super().__init__(texts)
         with explained(f"read {_SENTENCE_CONFIG}"):
             settings = json.loads(texts.get(_SENTENCE_CONFIG, "{}"))
-            self.lowers, self.most = settings.get("do_lower_case"), settings.get("max_seq_length") or self.most
-            self.engine.enable_truncation(self.most, direction=self.engine.truncation["direction"])
+            self.lowers = settings.get("do_lower_case")
+            self.cut_to(settings.get("max_seq_length") or self.most)
 
-    def __call__(self, inputs: strings.Texts) -> dict[str, Tensor]:
-        return super().__call__([text.lower() for text in strings.decoded(inputs)] if self.lowers else inputs)
+    def __call__(self, inputs: strings.Texts, length: int | None = None) -> dict[str, Tensor]:
+        return super().__call__([text.lower() for text in strings.decoded(inputs)] if self.lowers else inputs, length)

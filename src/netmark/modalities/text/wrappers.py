@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from netmark.core.errors import NetmarkError, first_line
 from netmark.core.samples import Data, numbered
 from netmark.modalities.text.models import SequenceWrappers
-from netmark.modalities.text.sentence_heads import SentenceHeads
+from netmark.modalities.text.sentence_models import SentenceWrappers
 from netmark.modalities.text.strings import SHAPE, decoded
 from netmark.modalities.text.tfidf import Bags
 from netmark.models.adapter import adapted, restored
@@ -40,7 +40,7 @@ class Reader(Wrapped):
 
 
 class TextWrappers(Wrappers):
-    kinds: tuple[Wrappers, ...] = SentenceHeads(), SequenceWrappers(), Bags()
+    kinds: tuple[Wrappers, ...] = SentenceWrappers(), SequenceWrappers(), Bags()
 
     def adopted(self, model: object, given: Description) -> nn.Module | None:
         return self._first(lambda kind: kind.adopted(model, given))

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import warnings
+import zlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -82,6 +83,16 @@ def attached(net: nn.Module, settings: dict[str, Any]) -> nn.Module:
 def settings_of(net: Any) -> dict[str, Any]:
     """As its file would hold them."""
     return json.loads(json.dumps(net.peft_config[net.active_adapters[0]].to_dict(), default=sorted))
+
+
+def base_checksum(net: Any) -> int:
+    """Of the weights that no adapter's folder holds."""
+    state_of, checksum = imported("peft").get_peft_model_state_dict, 0
+    states = (state_of(net, adapter_name=name, save_embedding_layers=False) for name in net.peft_config)
+    own = {tensor.data_ptr() for state in states for tensor in state.values()}
+    for tensor in (each for each in net.parameters() if each.data_ptr() not in own):
+        checksum = zlib.crc32(tensor.detach().float().cpu().contiguous().numpy().data, checksum)
+    return checksum
 
 
 def _filled(net: nn.Module, settings: dict[str, Any], tensors: dict[str, Tensor], source: str) -> nn.Module:

@@ -20,10 +20,16 @@ from netmark.models.description import Description, check_classes
 from netmark.models.formats import folders, onnx, peft_folders, transformers_config, weights
 from netmark.models.formats.weights import Folder
 from netmark.models.freezing import is_peft
-from netmark.models.libraries import explained, is_transformers, transformers_class, transformers_classifiers
+from netmark.models.libraries import (
+    explained,
+    is_encoder,
+    is_transformers,
+    transformers_class,
+    transformers_classifiers,
+)
 from netmark.models.wrapping import Wrapped, Wrappers
 
-_ADAPTER = "netmark_adapter"
+_ADAPTER, _BASE = "netmark_adapter", "netmark_base"
 _HEAD = re.compile(r"(classifier|score|\w+\.out_proj)\.weight")
 
 
@@ -89,7 +95,7 @@ class Processed(Wrapped):
     @property
     def written(self) -> tuple[str, ...]:
         """All that `save` writes, and so all that it may replace."""
-        return *(peft_folders.FILES if is_peft(self.net) else folders.FILES), *self.processor.names
+        return *folders.FILES, *(peft_folders.FILES if is_peft(self.net) else ()), *self.processor.names
 
     def check_target(self, path: files.PathLike) -> None:
         files.check_folder(path, self.written)
@@ -101,15 +107,18 @@ class Processed(Wrapped):
                 (draft / name).write_text(self.processor.texts[name], "utf-8")
 
     def write(self, folder: Path) -> None:
-        if is_peft(self.net):
+        """An adapter is written alone, unless a thief has changed its base."""
+        net: Any = self.net
+        if is_peft(net) and peft_folders.base_checksum(net) == self.spec.arguments[_BASE]:
             peft_folders.write(self, folder)
         else:
-            transformers_config.save(self.net, self.spec.classes, folder)
+            whole = copy.deepcopy(net).merge_and_unload() if is_peft(net) else net
+            transformers_config.save(whole, self.spec.classes, folder)
 
     def as_onnx(self) -> Any:
         """It takes the network's own arguments, as a Transformers export does, and holds the processor's files."""
         batches = [self.processor(inputs) for inputs in self.processor.examples()]
-        return onnx.graph_of(_ByPosition(self, [*batches[0]]), batches, {"processor": self.processor.texts})
+        return onnx.graph_of(_ByPosition(self, [*batches[0]]).eval(), batches, {"processor": self.processor.texts})
 
 
 class _ByPosition(nn.Module):
@@ -137,8 +146,7 @@ class ProcessedWrappers(Wrappers):
         return bool({*([known] if isinstance(known, str) else known)} & {*(config.get("architectures") or ())})
 
     def adopted(self, model: Any, given: Description) -> nn.Module | None:
-        base = model.get_base_model() if is_peft(model) else model
-        if not is_transformers(base) or not self.takes(config := settings_of(base)):
+        if not is_transformers(base := base_of(model)) or not self.takes(config := settings_of(base)):
             return None
         found = weights.find(base.name_or_path) if base.name_or_path and not given.arch else None
         return self.assembled(model, config, given, *([found] if isinstance(found, Folder) else []))
@@ -156,7 +164,8 @@ class ProcessedWrappers(Wrappers):
         config = adapter.base.json(folders.CONFIG)
         if not (self.takes(config) or (self.task and adapter.settings["task_type"] == self.task)):
             return None
-        config["architectures"] = None
+        if self.task and adapter.settings["task_type"] == self.task:
+            config["architectures"] = None
         heads = (len(tensor) for name, tensor in adapter.trained.items() if _HEAD.fullmatch(name))
         check_classes(count := next(heads, 0) or config.get("num_labels") or 0)
         if count and count != len(config.get("id2label") or ()):
@@ -183,7 +192,7 @@ class ProcessedWrappers(Wrappers):
             return None
         with explained(f"build {spec.arch}"):
             settings: dict[str, Any] = copy.deepcopy(spec.arguments)
-            adapter = settings.pop(_ADAPTER, None)
+            adapter, _ = settings.pop(_ADAPTER, None), settings.pop(_BASE, None)
             kind, config = transformers_class(settings, self.head)
             net = kind(config).to(torch.float32)
             net = peft_folders.attached(net, peft_folders.checked(adapter, "the model")) if adapter else net
@@ -197,20 +206,39 @@ class ProcessedWrappers(Wrappers):
                 f"The model has no {self.processor.names[0]} beside it. Save its processor into its folder with "
                 "save_pretrained, or give the folder that has one as --arch (in Python, arch=)."
             )
-        count, processor = max(2, net.config.num_labels), processor.suiting(net.config)
-        classes = given.classes or transformers_config.class_names(net.config) or numbered(count)
-        if len(classes) != count:
-            raise NetmarkError(f"The model has {count} outputs, but {len(classes)} class names. Give one for each.")
-        fields = {"mean": (0.0,), "std": (1.0,), "framing": Framing(details=processor.details)}
-        spec = Spec(
-            arch=f"transformers:{net.config.model_type}",
-            shape=processor.shape,
-            classes=classes,
-            arguments={**config, _ADAPTER: peft_folders.settings_of(net)} if is_peft(net) else dict(config),
-            processor=processor.texts,
-            **fields,
-        )
+        names, base = given.classes or transformers_config.class_names(net.config), base_of(net)
+        classes = () if is_encoder(base) else named_outputs(net.config.num_labels, names)
+        arguments = dict(config)
+        if is_peft(net):
+            arguments |= {_ADAPTER: peft_folders.settings_of(net), _BASE: peft_folders.base_checksum(net)}
+        spec = described(net, arguments, processor := processor.suiting(net.config), classes)
         return self.model(net, spec, processor).train(net.training)
+
+
+def described(net: Any, arguments: Details, processor: Processor, classes: tuple[str, ...]) -> Spec:
+    return Spec(
+        arch=f"transformers:{net.config.model_type}",
+        shape=processor.shape,
+        classes=classes,
+        mean=(0.0,),
+        std=(1.0,),
+        framing=Framing(details=processor.details),
+        arguments=arguments,
+        processor=processor.texts,
+    )
+
+
+def named_outputs(outputs: int, names: tuple[str, ...]) -> tuple[str, ...]:
+    """One output stands for two classes."""
+    check_classes(count := max(2, outputs))
+    if len(names) not in (0, count):
+        raise NetmarkError(f"The model has {count} outputs, but {len(names)} class names. Give one for each.")
+    return names or numbered(count)
+
+
+def base_of(net: Any) -> Any:
+    """The Transformers network, with any adapter's layers inside it."""
+    return net.get_base_model() if is_peft(net) else net
 
 
 def settings_of(net: Any) -> dict[str, Any]:

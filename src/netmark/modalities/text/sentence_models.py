@@ -1,4 +1,4 @@
-"""A folder of Sentence Transformers whose last module is a Dense layer that gives logits."""
+"""The folders of Sentence Transformers: an encoder, its pooling, and any layers after that, such as a head."""
 
 import copy
 import json
@@ -13,26 +13,23 @@ from torch import Tensor, nn
 
 from netmark.core import tensorfile
 from netmark.core.errors import NetmarkError
-from netmark.core.samples import numbered
 from netmark.modalities.text.grouping import by_length
 from netmark.modalities.text.models import SequenceWrappers
-from netmark.modalities.text.strings import SHAPE
 from netmark.modalities.text.tokenizer import SentenceTokenizer
-from netmark.models.base import Classifier, Spec, device_of
-from netmark.models.description import Description, check_classes
+from netmark.models.base import Classifier, Spec, device_of, plain
+from netmark.models.description import Description, config_text
 from netmark.models.formats import folders, transformers_config, weights
 from netmark.models.formats.assembly import bounded, fill
-from netmark.models.formats.processed import Processed, settings_of
+from netmark.models.formats.processed import Processed, described, named_outputs, settings_of
 from netmark.models.formats.weights import Folder
-from netmark.models.libraries import explained, transformers_class
+from netmark.models.libraries import encoder_in, explained, transformers_class
 from netmark.models.wrapping import Wrappers
 
-ARCH = "sentence-head"
-
+_HEAD, _LISTED = SequenceWrappers.head, "netmark_modules"
 _MODULES, _NAMES = "modules.json", "netmark.json"
 _ACTIVATIONS = "Identity", "Tanh", "ReLU", "GELU", "SiLU", "Sigmoid"
 _OLD_POOLING = {"pooling_mode_cls_token": "cls", "pooling_mode_mean_tokens": "mean", "pooling_mode_max_tokens": "max"}
-_REMEDY = "Load it in Python, and pass a module that takes a list of strings and gives logits."
+_REMEDY = "Load it in Python, and pass a module that takes a list of strings."
 
 
 class _Normalize(nn.Module):
@@ -52,37 +49,30 @@ class _Dense(nn.Module):
         return self.activation(self.linear(embeddings))
 
 
-class _Network(nn.Module):
-    def __init__(self, encoder: nn.Module, modules: list[dict[str, Any]]) -> None:
-        super().__init__()
-        self.encoder, self.pooling = encoder, _pooling(modules[1]["config"])
-        self.layers = nn.Sequential(*map(_layer, modules[2:]))
+class SentenceModel(Processed):
+    """It takes floats, or a list of strings. Its `net` is the encoder, and its `layers` come after the pooling."""
 
-    def logits(self, output: Any, mask: Tensor) -> Tensor:
-        tokens, mask = output.last_hidden_state, mask[..., None]
-        if self.pooling == "cls":
-            return self.layers(tokens[:, 0])
-        if self.pooling == "max":
-            return self.layers(tokens.masked_fill(mask == 0, -1e9).amax(1))
-        return self.layers((tokens * mask).sum(1) / mask.sum(1).clamp(min=1))
-
-
-class SentenceHead(Processed):
-    """It takes floats, or a list of strings."""
-
-    net: Any
+    def __init__(self, net: nn.Module, spec: Spec, modules: list[dict[str, Any]]) -> None:
+        super().__init__(net, spec, SentenceTokenizer(spec.processor))
+        self.pooling, self.layers = _pooling(modules[1]["config"]), nn.Sequential(*map(_layer, modules[2:]))
+        self.netmark_outputs = "classes" if spec.classes else "embeddings"
 
     def forward(self, inputs: Tensor) -> Tensor:
         arguments = {name: part.to(device_of(self.net)) for name, part in self.processor(inputs).items()}
-        return self.net.logits(by_length(self.net.encoder, **arguments), arguments["attention_mask"])
+        return self._pooled(by_length(self.net, **arguments), arguments["attention_mask"])
 
     def computed(self, **arguments: Tensor) -> Tensor:
-        return self.net.logits(self.net.encoder(**arguments), arguments["attention_mask"])
+        return self._pooled(self.net(**arguments), arguments["attention_mask"])
+
+    def _pooled(self, output: Any, mask: Tensor) -> Tensor:
+        if self.pooling == "max":
+            return self.layers(output.last_hidden_state.masked_fill(mask[..., None] == 0, -1e9).amax(1))
+        return self.layers(plain(output, mask if self.pooling == "mean" else None))
 
     def write(self, folder: Path) -> None:
-        modules: Any = copy.deepcopy(self.spec.arguments["modules"])
-        transformers_config.save(self.net.encoder, (), folder)
-        for module, layer in zip(modules[1:], [None, *self.net.layers], strict=True):
+        modules: Any = copy.deepcopy(self.spec.arguments[_LISTED])
+        transformers_config.save(self.net, (), folder)
+        for module, layer in zip(modules[1:], [None, *self.layers], strict=True):
             (inner := folder / module["path"]).mkdir()
             if isinstance(layer, _Dense):
                 module["config"]["out_features"] = len(layer.linear.weight)
@@ -91,46 +81,50 @@ class SentenceHead(Processed):
                 (inner / folders.CONFIG).write_text(json.dumps(module["config"], indent=2))
         listing = [{name: value for name, value in module.items() if name != "config"} for module in modules]
         (folder / _MODULES).write_text(json.dumps(listing, indent=2))
-        (folder / _NAMES).write_text(json.dumps({"classes": self.spec.classes}))
+        if self.spec.classes:
+            (folder / _NAMES).write_text(json.dumps({"classes": self.spec.classes}))
 
 
-class SentenceHeads(Wrappers):
+class SentenceWrappers(Wrappers):
     def opened(self, found: Path | Folder, given: Description) -> nn.Module | None:
-        if not isinstance(found, Folder) or not (listing := found.file(_MODULES)):
+        if not isinstance(found, Folder) or "model_type" not in (config := found.json(folders.CONFIG)):
+            return None
+        if not encoder_in(config) or not (listing := found.file(_MODULES)):
             return None
         with explained(f"load {found.name}"):
-            modules = _checked(json.loads(listing.read_text("utf-8")))
+            modules = _checked(json.loads(config_text(listing)))
             for module in modules[1:]:
                 module["config"] = found.json(f"{module['path']}/{folders.CONFIG}")
-            if _kind(modules[-1]) != "Dense" or _activation(last := modules[-1]["config"]) != "Identity":
-                return None
             if found.json("config_sentence_transformers.json").get("default_prompt_name"):
                 raise NetmarkError(f"{found.name} puts a prompt before each text. {_REMEDY}")
-            check_classes(count := max(2, last["out_features"]))
-            config, tensors = found.json(folders.CONFIG), folders.tensors_in(found)
-            encoder: Any = transformers_config.trained(config, tensors, found.name, head=SequenceWrappers.head)
+            net: Any = transformers_config.trained(config, folders.tensors_in(found), found.name, head=_HEAD)
+            tokenizer = (SentenceTokenizer.beside(found) or SentenceTokenizer({})).suiting(net.config)
+            classes = _classes(modules[-1], given.classes or tuple(found.json(_NAMES).get("classes", ())))
+            spec = described(net, settings_of(net) | {_LISTED: modules}, tokenizer, classes)
             stored = [_tensors(found, module) for module in modules[2:]]
             named = {f"{place}.{name}": each for place, part in enumerate(stored) for name, each in part.items()}
             with bounded(named):
-                net = _Network(encoder, modules)
-            fill(net.layers, named, found.name)
-            classes = given.classes or tuple(found.json(_NAMES).get("classes", ())) or numbered(count)
-            if len(classes) != count:
-                raise NetmarkError(f"The model has {count} outputs, but {len(classes)} class names. Give one for each.")
-            tokenizer = (SentenceTokenizer.beside(found) or SentenceTokenizer({})).suiting(encoder.config)
-            fields: dict[str, Any] = {"arguments": {"encoder": settings_of(encoder), "modules": modules}}
-            fields |= {"mean": (0.0,), "std": (1.0,), "processor": tokenizer.texts}
-            return SentenceHead(net, Spec(arch=ARCH, shape=SHAPE, classes=classes, **fields), tokenizer)
+                model = SentenceModel(net, spec, modules)
+            fill(model.layers, named, found.name)
+            return model
 
     def built(self, spec: Spec, outputs: int | None) -> Classifier | None:
-        if spec.arch != ARCH:
+        if _LISTED not in spec.arguments:
             return None
-        with explained(f"build {ARCH}"):
-            arguments: Any = copy.deepcopy(spec.arguments)
-            kind, config = transformers_class(arguments["encoder"], SequenceWrappers.head)
-            (modules := _checked(arguments["modules"]))[-1]["config"]["out_features"] = outputs or len(spec.classes)
-            net = _Network(kind(config).to(torch.float32), modules)
-            return SentenceHead(net, spec, SentenceTokenizer(spec.processor))
+        with explained(f"build {spec.arch}"):
+            settings: Any = copy.deepcopy(spec.arguments)
+            modules = _checked(settings.pop(_LISTED))
+            if spec.classes:
+                modules[-1]["config"]["out_features"] = outputs or len(spec.classes)
+            kind, config = transformers_class(settings, _HEAD)
+            return SentenceModel(kind(config).to(torch.float32), spec, modules)
+
+
+def _classes(last: dict[str, Any], names: tuple[str, ...]) -> tuple[str, ...]:
+    """Only a plain linear layer at the very end gives logits. Anything else gives embeddings, which have no classes."""
+    if _kind(last) != "Dense" or _activation(last["config"]) != "Identity":
+        return ()
+    return named_outputs(last["config"]["out_features"], names)
 
 
 def _checked(modules: list[dict[str, Any]]) -> list[dict[str, Any]]:
