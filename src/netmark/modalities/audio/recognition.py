@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from itertools import islice
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from netmark.core import sheets
 from netmark.core.files import is_hidden
 from netmark.core.sources import Kind
 from netmark.modalities.audio.coding import has_rate
-from netmark.modalities.audio.details import FEWEST_SAMPLES
+from netmark.modalities.audio.details import FEWEST_SAMPLES, LEAST_RATE
 
 SUFFIXES = (
     *(".wav", ".wave", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".aif", ".aiff", ".au"),
@@ -69,7 +70,9 @@ def _are_clips(inputs: Any) -> bool:
     if not isinstance(inputs, Sequence | np.ndarray | Tensor) or not getattr(inputs, "ndim", 1) or not len(inputs):
         return False
     first = inputs[0]
-    if has_rate(first) or _names_a_clip(first) or (isinstance(first, Mapping) and "array" in first):
+    if has_rate(first):
+        return isinstance(first[1], Real) and first[1] >= LEAST_RATE and not isinstance(first[0], str)
+    if _names_a_clip(first) or (isinstance(first, Mapping) and "array" in first):
         return True
     if not isinstance(first, list | np.ndarray | Tensor):
         return False
