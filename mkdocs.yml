@@ -48,7 +48,8 @@ nav:
   - Install: index.md
   - Tutorial: guide.md
   - concepts.md
-  - Tasks: [marking.md, tables.md, recipients.md, ties.md, remote.md, evidence.md, audits.md, recommend.md, studies.md]
+  - Other models: [text.md, sound.md, tables.md, backbones.md]
+  - Tasks: [marking.md, recipients.md, ties.md, remote.md, evidence.md, audits.md, recommend.md, studies.md]
   - Reference:
       - usage.md
       - api.md
@@ -64,6 +65,10 @@ nav:
       - measurements/index.md
       - measurements/marking.md
       - measurements/robustness.md
+      - measurements/text.md
+      - measurements/sound.md
+      - measurements/tables.md
+      - measurements/backbones.md
       - measurements/papers.md
       - measurements/speed.md
   - Development: [architecture.md, extending.md]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from netmark.core import progress as progress
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 sys.modules["netmark.progress"] = progress  # so that it can be imported by that name, as `os.path` can
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -179,13 +180,13 @@ def _typical(embeddings: Tensor) -> Tensor:
 
 def multi_hot(source: Any) -> Tensor | None:
     """The labels of a pair, if they are rows of 0 and 1 that do not all name just one class."""
-    if not (isinstance(source, tuple) and len(source) == 2):
-        return None
     try:
-        rows = torch.as_tensor(getattr(source[1], "values", None) if hasattr(source[1], "iloc") else source[1])
+        if not (isinstance(source, tuple) and len(source) == 2 and np.ndim(source[1]) == 2):
+            return None
+        rows = source[1] if isinstance(source[1], Tensor) else torch.tensor(np.asarray(source[1]))
     except (TypeError, ValueError, RuntimeError):
         return None
-    is_hot = rows.ndim == 2 and rows.shape[1] > 1 and bool(((rows == 0) | (rows == 1)).all())
+    is_hot = rows.shape[1] > 1 and bool(((rows == 0) | (rows == 1)).all())
     return rows.bool().cpu() if is_hot and (rows.sum(1) != 1).any() else None
 
 

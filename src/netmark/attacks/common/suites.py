@@ -96,6 +96,7 @@ _LEE = (line._replace(label="prune, recalibrated") if line.label == "prune" else
 _OTHER_KINDS = (
     *(Line(f"clean-up, {step}", "clean-up", {"step": step}) for step in ("all", "rare", "truncate")),
     *(Line(f"degrade, {name}", "degrade", {"transform": name}) for name in _DEGRADATIONS),
+    Line("degrade, resample and repair", "degrade", {"transform": "resample", "repair": 150}),
     *(Line(f"clean-rows, {how}", "clean-rows", {"how": how}) for how in ("round", "clip", "outliers")),
     *_plain("perplexity", "project", "distil"),
 )

@@ -125,7 +125,9 @@ class TriggerScheme(Scheme):
         return Tally.of(suspect, suspect.labels(triggers.inputs), triggers.labels)
 
     def authenticate(self, key: Key) -> None:
-        count = len(key.require("extras/triggers", (torch.uint8, torch.float32), None, *key.shape))
+        count = len(
+            key.require("extras/triggers", (torch.uint8, key.modality.stored_type, torch.float32), None, *key.shape)
+        )
         key.require("extras/labels", torch.int64, count, below=len(key.classes))
         stored, derived = self.triggers(key), self.derive(key)
         if derived.labels.shape != (len(derived),):  # else a forger could have one lucky answer counted many times
