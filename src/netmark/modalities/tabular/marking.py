@@ -32,15 +32,16 @@ from netmark.schemes.spreading.probes import MOST_SOURCES, Probes
 from netmark.schemes.spreading.survey import Survey
 from netmark.schemes.spreading.twins import Twins
 from netmark.training import Objective
+from netmark.training.tuning import varied_copies
 
-_BLENDS, _MOST_TAUGHT, _FEWEST_TAUGHT = 6000, 3000, 500
+_BLENDS, _MOST_TAUGHT, _FEWEST_TAUGHT = 6000, 3000, 250
 _TAUGHT_SHARE = 0.1  # of the owner's rows
 _TAUGHT_COST = 15.0  # points, expected on the taught probes alone
-_SHARES = 1, 0.5, 0.2
-"""Of the tilt's cost and of the taught probes, in each try."""
+_TRIES = (1, 1), (0.5, 1), (0.5, 0), (0.2, 0.5), (0, 0.5)
+"""The share of the taught probes, and that of the twins' repeats."""
 _REPEATS = 4  # of a trigger, so that nearly every tree of a forest meets it
 _FEATURES = 256
-_CHECKED = 5000
+_CHECKED, _PLENTY = 5000, 2000
 
 
 @dataclass(frozen=True)
@@ -69,11 +70,12 @@ class _Fitting:
             )
         if job.loop:
             raise NotApplicable("This model is fitted by its own library. Leave out the loop.")
+        self.data, self.plain = job.data, cast(Estimator, copy.deepcopy(job.unmarked))
         self.rehearses = _may_have_seen(job.unmarked, job.data)
         if self.rehearses:
             progress.note("The model may know all these rows, so the cost is measured on clones that lack a fifth")
-            (plain := cast(Estimator, copy.deepcopy(job.unmarked))).learn(job.data.train)
-            job.shared[job.unmarked] = _Rehearsed.of(plain, replace(job.data, has_test=True), _CHECKED)
+            self.plain.learn(job.data.train)
+            job.shared[job.unmarked] = _Rehearsed.of(self.plain, replace(job.data, has_test=True), _CHECKED)
         self.fidelity = job.fidelity_within(_CHECKED)
 
     @classmethod
@@ -83,22 +85,43 @@ class _Fitting:
         return job.shared[cls]
 
     def fit(self, job: Job, tries: Sequence[Callable[[], Samples]], points: float) -> None:
-        """With the first of these additions that costs no more than the points, or else the last."""
+        """With the first of these additions that costs no more than the points."""
         model = cast(Estimator, job.model)
-        for number, added in enumerate(tries, 1):
+        for number, added in enumerate(tries):
+            if number:
+                progress.note("That cost too much accuracy. Fitting again with a fainter mark.")
             model.learn(job.samples + (more := added()))
-            if number == len(tries):
-                break
             cost = self.fidelity.cost(model)
-            if cost.points <= max(points, cost.points - cost.sure) and not cost.excess(
-                tilt.SPENT * points, job.data.classes
-            ):
+            lost = cost.points if len(job.data.test) >= _PLENTY else self._estimated(model) - self._unmarked
+            if lost <= tilt.SPENT * points and not cost.excess(points, job.data.classes):
                 break
-            progress.note("That cost too much accuracy. Fitting again with a fainter mark.")
+        else:
+            raise NetmarkError(
+                f"Even the faintest mark would cost this model about {max(lost, cost.points):.1f} points, or one class "
+                f"too many, for a budget of {points:g}. Nothing was saved. Raise the budget, or choose ties."
+            )
         if self.rehearses:
             rehearsal = model.fitted
             model.learn(job.samples + job.data.test + more)
             model.rehearsal = rehearsal
+
+    def _estimated(self, model: nn.Module) -> float:
+        """A few test rows cannot show the loss of a point. Varied copies can, by their labels and by their chances."""
+        copies, chances = self._copies
+        logits = run(model, copies)
+        wrong = 100 * float((logits.argmax(1) != copies.labels).float().mean())
+        return (wrong + tilt.expected_cost(chances, logits)) / 2
+
+    @cached_property
+    def _copies(self) -> tuple[Samples, Tensor]:
+        copies = varied_copies(self.data.test[torch.arange(_CHECKED) % len(self.data.test)])
+        return copies, (self.fidelity.scale * run(self.plain, copies)).softmax(1)
+
+    @cached_property
+    def _unmarked(self) -> float:
+        """Any refit strays from those chances. One on nearly the same rows shows how far, at no real loss."""
+        (again := copy.deepcopy(self.plain)).learn(self.data.train.sample(round(0.99 * len(self.data.train)) - 1))
+        return self._estimated(again)
 
 
 def _may_have_seen(model: nn.Module, data: Data) -> bool:
@@ -165,25 +188,24 @@ class Refitting(Marking):
         self.teach(self.job, key, signs.of_owner(key, len(key.classes) * key.claim["carriers"].shape[1]))
 
     def teach(self, job: Job, key: Key, weights: Tensor) -> None:
-        tries = [partial(self._added, key, weights, share) for share in _SHARES]
+        tries = [partial(self._added, key, weights, *shares) for shares in _TRIES]
         self.fitting.fit(job, tries, self.points)
 
-    def _added(self, key: Key, weights: Tensor, share: float) -> Samples:
-        made, pairs = Probes.of(key), Twins.of(key)
-        count = int(min(max(share * _TAUGHT_SHARE * len(self.job.samples), _FEWEST_TAUGHT), _MOST_TAUGHT))
-        rows = slice(len(made.sources), len(made.sources) + count)
-        likely, logits = made.known.likely[rows].long(), made.known.references[rows, :, 0].float()
-        carriers = made.carriers[rows] - made.carriers[rows].mean(0)
-        leaning = (carriers @ weights.float().view(len(key.classes), -1).T).gather(1, likely) / carriers.shape[1] ** 0.5
-        chances = logits.softmax(1)
-        strength = tilt.strongest(
-            lambda size: tilt.expected_cost(chances, logits + size * leaning), share * _TAUGHT_COST
-        )
-        added = Samples(
-            made.inputs(rows), likely.gather(1, (logits + strength * leaning).argmax(1, keepdim=True))[:, 0]
-        )
-        if pairs and share > _SHARES[-1]:
+    def _added(self, key: Key, weights: Tensor, share: float, twins: float) -> Samples:
+        count = round(share * min(max(_TAUGHT_SHARE * len(self.job.samples), _FEWEST_TAUGHT), _MOST_TAUGHT))
+        added = _tilted(Probes.of(key), weights, count) if count else self.job.samples[:0]
+        if (pairs := Twins.of(key)) and twins:
             answers = predict(cast(nn.Module, self.job.unmarked), pairs.anchors)[pairs.picks(key)]
-            repeats = round(share * _REPEATS)
+            repeats = round(twins * _REPEATS)
             added += Samples(pairs.triggers.repeat(repeats, 1), answers.repeat(repeats))
         return added
+
+
+def _tilted(made: Probes, weights: Tensor, count: int) -> Samples:
+    """The hardest blends, as the unmarked model would answer them if it had this tilt."""
+    rows = slice(len(made.sources), len(made.sources) + count)
+    likely, logits = made.known.likely[rows].long(), made.known.references[rows, :, 0].float()
+    carriers, chances = made.carriers[rows] - made.carriers[rows].mean(0), logits.softmax(1)
+    leaning = (carriers @ weights.float().view(made.classes, -1).T).gather(1, likely) / carriers.shape[1] ** 0.5
+    strength = tilt.strongest(lambda size: tilt.expected_cost(chances, logits + size * leaning), _TAUGHT_COST)
+    return Samples(made.inputs(rows), likely.gather(1, (logits + strength * leaning).argmax(1, keepdim=True))[:, 0])

@@ -104,6 +104,10 @@ class Tabular(Modality):
         moved = (ranks + _JITTER * strength * count * torch.randn_like(inputs)).round().long() % (2 * count)
         return ordered.gather(0, torch.minimum(moved, 2 * count - 1 - moved))
 
+    def cropped(self, inputs: Tensor) -> Tensor:
+        """Far enough from real rows that a tree can answer them otherwise."""
+        return self.varied(inputs, 10.0)
+
     def partners(self, sources: Tensor, first: Tensor, drawn: Tensor) -> Tensor:
         """One of the nearest, since a blend of distant rows is an outlier that any filter drops."""
         count = min(len(sources) - 1, max(_FEWEST_NEAR, round(_NEAR * len(sources))))
