@@ -13,6 +13,7 @@ from torch import nn
 import netmark
 from netmark import NetmarkError
 from netmark.training import seeded
+from netmark.verification.suspects import opened
 
 pytestmark = pytest.mark.xdist_group("tflite")
 
@@ -79,6 +80,11 @@ def test_a_marked_file_is_detected_and_its_parent_is_not(owned, tmp_path, batch,
     assert (verdict.outcome, "NHWC tensors in [-1, 1]" in verdict.details["alignment"]) == ("detected", True)
     assert netmark.recheck(tmp_path / "e").log10_p == verdict.log10_p
     assert netmark.verify(write(honest, tmp_path / "h.tflite", batch, quantised), key).outcome == "not-detected"
+
+
+def test_no_scale_is_tried_that_a_quantised_input_would_clip(owned, tmp_path):
+    with opened(write(owned[1], tmp_path / "m.tflite", quantised=True), owned[2]) as oracle:
+        assert {form.scale for group in oracle.candidates for form in group} == {"unit", "signed"}
 
 
 def test_the_labels_that_are_packed_with_it_name_its_outputs(owned, tmp_path):

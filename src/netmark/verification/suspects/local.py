@@ -19,6 +19,7 @@ from netmark.core.samples import describe
 from netmark.models.base import batch_size, run, spec_of
 from netmark.models.description import Description, read
 from netmark.models.wrapping import reading
+from netmark.schemes.common.keys import ordinary
 from netmark.verification.suspects.forms import Candidates, Form, forms_of, presuming, sides
 from netmark.verification.suspects.graphs import GRAPHS
 from netmark.verification.suspects.oracle import Answer, Oracle, Refused, Reply, filled
@@ -89,6 +90,11 @@ def _array(reply: Any) -> NDArray[Any]:
     return np.asarray(reply)
 
 
+def _within(span: tuple[float, float], form: Form, key: Key) -> bool:
+    values = form.array(ordinary(key).inputs[:16], key).astype(np.float64)
+    return bool(((values < span[0]) | (values > span[1])).mean() < 0.01)
+
+
 class GraphOracle(CallableOracle):
     """An ONNX or TFLite file."""
 
@@ -125,6 +131,8 @@ class GraphOracle(CallableOracle):
                 f"{[side or 'any' for side in dims]}, and the key's {noun}, of shape {describe(key.shape)}. "
                 f"Check {', '.join(['size', 'mean', *options])}."
             )
+        if graph.span:  # clipping turns a wrong scale into more contrast, which can pass for the right one
+            groups = [[form for form in group if _within(graph.span, form, key)] or group for group in groups]
         self.candidates = [presuming(group) if exported else group for group in groups]
 
     def _answers(self, inputs: Tensor, form: Form) -> list[Answer]:

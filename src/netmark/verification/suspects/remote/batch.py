@@ -38,11 +38,11 @@ class Batch:
         array = self.form.array(self.inputs, self.key)
         if array.dtype.kind not in "biuf":
             return array.reshape(len(array)) if array.size == len(array) else array
-        return (
-            array.astype(np.float64).round(self.form.decimals)
-            if self.form.decimals and array.dtype.kind == "f"
-            else array
-        )
+        if cells := self._table[1]:  # only a category that is text goes by its place in the list
+            pairs = zip(cells, array.T, strict=True)
+            return np.array([own if str in map(type, column) else column for column, own in pairs], np.float64).T
+        rounded = self.form.decimals and array.dtype.kind == "f"
+        return array.astype(np.float64).round(self.form.decimals) if rounded else array
 
     @cached_property
     def values(self) -> list[Any]:
@@ -50,22 +50,35 @@ class Batch:
         return self.array.tolist()
 
     @cached_property
-    def columns(self) -> dict[str, list[Any]]:
-        """Of a table with named columns. Categories are spelt out, and a missing value is None."""
+    def _table(self) -> tuple[list[str], list[list[Any]]]:
+        """Its columns' names and cells, where it is more than numbers. Categories are spelt out, and a gap is None."""
         if self.inputs.ndim != 2:
-            return {}
-        frame = self.key.modality.external(self.form.tensor(self.inputs, self.key), self.key.details)
-        named = frame.items() if hasattr(frame, "columns") else ()
-        return {str(name): column.astype(object).where(column.notna(), None).tolist() for name, column in named}
+            return [], []
+        table = self.key.modality.external(self.form.tensor(self.inputs, self.key), self.key.details)
+        if isinstance(table, Tensor):
+            return [], []
+        names = [*map(str, getattr(table, "columns", ()))]
+        columns = [column for _, column in table.items()] if names else table.T
+        return names, [[cell if cell == cell else None for cell in column.tolist()] for column in columns]
+
+    @property
+    def columns(self) -> dict[str, list[Any]]:
+        """Of a table with named columns."""
+        return dict(zip(*self._table, strict=False))
 
     @property
     def rows(self) -> list[Any]:
         """As the table spells them."""
-        return [*map(list, zip(*self.columns.values(), strict=True))] or self.values
+        return [*map(list, zip(*self._table[1], strict=True))] or self.values
+
+    @property
+    def lists(self) -> list[list[Any]]:
+        """The rows and, where those may differ from them, the values."""
+        return [self.rows, self.values] if self._table[1] else [self.values]
 
     @property
     def records(self) -> list[dict[str, Any]]:
-        return [dict(zip(self.columns, row, strict=True)) for row in self.rows]
+        return [dict(zip(self._table[0], row, strict=True)) for row in self.rows]
 
     @cached_property
     def files(self) -> list[tuple[str, bytes]]:

@@ -179,7 +179,7 @@ class Endpoint(Options):
         raise NetmarkError(
             f"Cannot tell what {self.shown} takes. For a file as the whole request, --set {files}; "
             "for a form upload, field=NAME; for JSON, body=TEMPLATE; or protocol= one of "
-            f"{', '.join(get_args(Spoken)[:-1])}."
+            f"{', '.join(get_args(Spoken))}."
         )
 
     @property

@@ -93,9 +93,7 @@ class Protocol:
         """The likeliest first. Which there are depends only on the batch's form."""
         endpoint = self.endpoint
         if endpoint.body is not None:
-            yield {"json": self._written(endpoint.body, batch, batch.rows)}
-            if batch.kind == "columns":
-                yield {"json": self._written(endpoint.body, batch, batch.values)}
+            yield from ({"json": self._written(endpoint.body, batch, each)} for each in batch.lists)
         elif endpoint.field:
             part = batch.upload if batch.kind == "files" else (None, batch.values[0].encode())
             yield {"files": {endpoint.field: part}, "data": self.fields}
@@ -156,8 +154,7 @@ def instances(batch: Batch) -> Iterator[list[Any]]:
     """The lists that a field of that name may hold."""
     if batch.kind == "columns":
         yield batch.records
-        yield batch.rows
-    yield [{"b64": text} for text in batch.values] if batch.kind == "files" else batch.values
+    yield from [[{"b64": text} for text in batch.values]] if batch.kind == "files" else batch.lists
 
 
 def split(batch: Batch) -> Content:
@@ -194,7 +191,7 @@ class Mlflow(Protocol):
         name = self.endpoint.input
         if batch.kind == "columns" and not name:
             yield split(batch)
-        yield {"json": {"inputs": {name: batch.values} if name else batch.values}}
+        yield from ({"json": {"inputs": {name: each} if name else each}} for each in batch.lists)
         if batch.kind == "strings":
             yield {
                 "json": {"dataframe_split": {"columns": [name or "text"], "data": [[text] for text in batch.values]}}

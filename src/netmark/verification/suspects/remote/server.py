@@ -74,8 +74,8 @@ class HttpOracle(Oracle):
         self._working: set[Form] = set()
         self._unfinished = False
         self._labels: dict[str, set[Label]] = {}
-        self._places: dict[Form, int] = {}
-        """Which of the protocol's contents the server takes for a form."""
+        self._places: dict[object, int] = {}
+        """Which of the protocol's contents the server takes, by a form's `wire`."""
         self._searching = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -109,7 +109,7 @@ class HttpOracle(Oracle):
             )
         sizes = [self._sizes(Batch(samples, group[0], key)) for group in groups]
         return [
-            [form.but(batch=each[turn]) for form in group]
+            [form.but(batch=form.batch or each[turn]) for form in group]
             for turn in (0, 1)
             for group, each in zip(groups, sizes, strict=True)
             if turn < len(each)
@@ -180,7 +180,7 @@ class HttpOracle(Oracle):
         """The first request in a form is sent in each of the protocol's ways, until the server takes one."""
         contents = self.protocol.contents(batch)
         with self._searching:
-            if batch.form not in self._places:
+            if (wire := batch.form.wire) not in self._places:
                 refusals = []
                 for place, content in enumerate(contents):
                     try:
@@ -188,10 +188,10 @@ class HttpOracle(Oracle):
                     except Refused as refusal:
                         refusals.append(refusal)
                     else:
-                        self._places[batch.form] = place
+                        self._places[wire] = place
                         return reply
                 raise max(refusals, key=lambda each: (isinstance(each, _Unread), isinstance(each, Faltered)))
-        return self._posted(next(islice(contents, self._places[batch.form], None)), len(batch))
+        return self._posted(next(islice(contents, self._places[wire], None)), len(batch))
 
     def _posted(self, content: Content, count: int) -> Reply:
         return self._read(self.protocol.asked(content, count), now(), count)
@@ -211,7 +211,7 @@ class HttpOracle(Oracle):
         if first.kind == "strings":  # which are sent without their padding
             values = 1 + max(len(text.encode()) for text in samples.values) // _BYTES_PER_VALUE
         else:
-            values = max(math.prod(self.key.shape), signature.values)
+            values = max(math.prod(self.key.shape), signature.values, first.array.size)
         if (fixed := signature.batch or 0) * values > MOST_VALUES:
             raise NetmarkError(
                 f"The server takes only batches of {fixed:,}, and a request is limited to {MOST_VALUES:,} "
