@@ -147,7 +147,7 @@ def _of_sheet(sheet: Sheet) -> _Part:
     if label is None and len(others) == 1 and 2 * len({*sheet.texts(others[0])}) <= len(sheet):
         label = others[0]
     texts = sheet.texts(heading)
-    if odd := [row for row, cell in enumerate(sheet.columns[heading]) if isinstance(cell, list | dict | bytes)]:
+    if odd := [row for row, cell in enumerate(sheet.columns[heading]) if isinstance(cell, list | dict | bytes | None)]:
         raise NetmarkError(f"{sheet.where(odd[0])} has no string under '{heading}'. Give one text in each row.")
     return _Part(texts, sheet.labels(label), sheet.classes.get(label or "", ()), tested)
 

@@ -38,7 +38,8 @@ class Tokenizer(Processor):
             self.config: dict[str, Any] = json.loads(texts.get(SPECIAL, "{}")) | json.loads(texts.get(CONFIG, "{}"))
             self.engine = library.Tokenizer.from_str(texts[WHOLE]) if WHOLE in texts else self._older(library)
             stated, padding = self.config.get("model_max_length") or 0, self.engine.padding or {}
-            self.pad = self.engine.token_to_id(self._special("pad", "")) or padding.get("pad_id", 0)
+            pad = self.config.get("pad_token") or padding.get("pad_token", "<pad>")
+            self.pad = self.engine.token_to_id(pad["content"] if isinstance(pad, dict) else pad) or 0
             self.pads_left = self.config.get("padding_side", padding.get("direction")) == "left"
             self.engine.no_padding()
             self.cut_to(int(stated) if 0 < stated <= _MOST_TOKENS else _USUAL_TOKENS)
@@ -49,11 +50,16 @@ class Tokenizer(Processor):
         self.engine.enable_truncation(tokens, direction=self.config.get("truncation_side", "right"))
 
     def suiting(self, config: Any) -> Self:
-        """One that states no limit, or too high a one, gets the network's. RoBERTa has 514 positions for 512 tokens."""
-        if not 0 < (tokens := getattr(config, "max_position_embeddings", 0) // 4 * 4) < self.most:
-            return self
-        config = json.loads(self.texts.get(CONFIG, "{}")) | {"model_max_length": tokens}
-        return type(self)(self.texts | {CONFIG: json.dumps(config, indent=2)})
+        """Transformers' classes know defaults that the files may leave out. Those that matter are the network's too."""
+        changes: dict[str, Any] = {}
+        if 0 < (tokens := getattr(config, "max_position_embeddings", 0) // 4 * 4) < self.most:  # RoBERTa states 514
+            changes["model_max_length"] = tokens
+        if (pad := getattr(config, "pad_token_id", None)) not in (None, self.pad):
+            changes["pad_token"] = self.engine.id_to_token(pad)
+        if getattr(config, "summary_type", None) == "last" and not self.pads_left:
+            changes["padding_side"] = "left"
+        stated = json.dumps(json.loads(self.texts.get(CONFIG, "{}")) | changes, indent=2)
+        return type(self)(self.texts | {CONFIG: stated}) if changes else self
 
     @property
     def shape(self) -> Shape:
@@ -76,10 +82,6 @@ class Tokenizer(Processor):
     def examples(self) -> list[Tensor]:
         return [floats(strings.encoded(batch)) for batch in _EXAMPLES]
 
-    def _special(self, role: str, usual: str) -> str:
-        token = self.config.get(f"{role}_token") or usual
-        return token["content"] if isinstance(token, dict) else token
-
     def _older(self, library: Any) -> Any:
         """BERT's and RoBERTa's tokenizers, from the files that came before tokenizer.json."""
         kind = (self.config.get("tokenizer_class") or "").removesuffix("Fast").removesuffix("Tokenizer")
@@ -97,7 +99,6 @@ class Tokenizer(Processor):
             engine = library.ByteLevelBPETokenizer(vocabulary, merges, self.config.get("add_prefix_space", False))
             ends = ((token, vocabulary[token]) for token in ("</s>", "<s>"))
             engine.post_processor = library.processors.RobertaProcessing(*ends)
-            self.config.setdefault("pad_token", "<pad>")
         else:
             raise NetmarkError(
                 f"The tokenizer has no {WHOLE}. To write one, load it with AutoTokenizer.from_pretrained(folder) and "
