@@ -41,8 +41,8 @@ class Batch:
         if cells := self._table[1]:  # only a category that is text goes by its place in the list
             pairs = zip(cells, array.T, strict=True)
             return np.array([own if str in map(type, column) else column for column, own in pairs], np.float64).T
-        rounded = self.form.decimals and array.dtype.kind == "f"
-        return array.astype(np.float64).round(self.form.decimals) if rounded else array
+        places = self.form.decimals
+        return array.astype(np.float64).round(places) if places and array.dtype.kind == "f" else array
 
     @cached_property
     def values(self) -> list[Any]:
