@@ -90,8 +90,8 @@ class Bench:
     def thieves(self) -> dict[str, tuple[str, dict[str, Any]]]:
         task = {"task": self.args.task, "samples": self.args.samples}
         return {
-            "A linear probe": ("transfer", task | {"layers": "last", "rate": 0.01, "epochs": 1}),
-            "Fine-tuned gently": ("transfer", task | {"rate": self.args.gentle, "epochs": 2}),
+            "A linear probe": ("transfer", task | {"layers": "last", "rate": 0.001, "epochs": 0.1}),
+            "Fine-tuned gently": ("transfer", task | {"rate": self.args.gentle, "epochs": self.args.epochs}),
             "Turned at random": ("project", {"kept": 1}),
             "Projected to a quarter": ("project", {"kept": 0.25}),
         } | {name: (name, {}) for name in self.args.attacks}
@@ -150,8 +150,9 @@ def main() -> None:
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--size", type=int, help="the side of a picture, if not the model's own")
     parser.add_argument("--owned", type=int, default=3000)
-    parser.add_argument("--samples", type=int, default=2500, help="that the thief trains on")
+    parser.add_argument("--samples", type=int, default=2000, help="that the thief trains on")
     parser.add_argument("--gentle", type=float, default=2e-5, help="her learning rate")
+    parser.add_argument("--epochs", type=float, default=2)
     parser.add_argument("--attacks", nargs="*", default=[], help="more, with their default options")
     parser.add_argument("--keys", type=int, default=3)
     parser.add_argument("--pairs", type=int, default=1000)

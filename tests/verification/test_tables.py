@@ -23,7 +23,7 @@ def owned():
     values, labels = load_digits(return_X_y=True)
     table = values * 10.0 ** (np.arange(64) % 3 * 6 - 9), labels
     honest = netmark.train("mlp", table, epochs=8)
-    return honest, *netmark.embed(honest, table, secret=secret("rows"))
+    return honest, *netmark.embed(honest, table, "abstract", secret=secret("rows"))
 
 
 def saved(model, folder, serve):

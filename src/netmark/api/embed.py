@@ -70,8 +70,7 @@ def embed(
             trained first. For `ties` it may be any function from a batch of inputs to scores.
         data: The model's data: a path, a data set's name, an `(inputs, labels)` pair or a torch `Dataset`. `spread` and
             `ties` need no labels, and so also take a flat folder of pictures, or an array.
-        scheme: A name from `list("schemes")`, or an instance. By default the kind of input decides: `spread` for
-            images.
+        scheme: A name from `list("schemes")`, or an instance. The default is `spread`.
         arch: The architecture to train, or that of a bare checkpoint.
         out: Where to save the marked model. With `recipients` it is a folder. It needs a path for `key`.
         key: Where to save the key, which reaches the disk before the model does. With `recipients` it may be a key

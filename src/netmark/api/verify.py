@@ -63,8 +63,8 @@ def verify(
     """Decide from its answers whether `suspect` derives from the model that `key` marked, and from whose copy.
 
     Args:
-        suspect: A module, a model's file or folder, an ONNX file, a URL, an `Endpoint` or its file, or any callable
-            from a batch of inputs to scores or labels.
+        suspect: A module, a model's file or folder, an ONNX or TFLite file, a URL, an `Endpoint` or its file, or any
+            callable from a batch of inputs to scores or labels.
         key: The key that `embed` made, or its file.
         alpha: The greatest chance that a model made without the key is `detected`. The default is the level that
             `commitment` fixed, or else 1e-6, or 0.001 for schemes whose basis is `calibrated`.

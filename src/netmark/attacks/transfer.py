@@ -8,8 +8,9 @@ import copy
 from collections.abc import Iterator
 from typing import Literal
 
+import torch.nn.functional as F
 from pydantic import Field
-from torch import nn
+from torch import Tensor, nn
 
 from netmark.attacks.common.base import Attack, AttackOutput, Thief, asked
 from netmark.attacks.common.own_models import head_of
@@ -17,12 +18,14 @@ from netmark.attacks.fine_tune import FrozenBody, rates_around
 from netmark.core.errors import NetmarkError, NotApplicable
 from netmark.core.modality import load_data
 from netmark.core.samples import Data, describe, numbered
-from netmark.models.base import accuracy, count_classes, spec_of
+from netmark.models.base import accuracy, count_classes, run, spec_of
 from netmark.models.views import Head, Landmarks, shipped
+from netmark.schemes.spreading.survey import Ridge
 from netmark.training import Recipe, fit
 
 _RATES = {"all": 1e-3, "last": 1e-2}
-_JUDGED = 2000
+_JUDGED, _PROBED = 2000, 5000
+_SURE = 12  # the logit of the right class
 
 
 class Transfer(Attack):
@@ -60,7 +63,10 @@ class Transfer(Attack):
     def _with_new_head(self, thief: Thief, data: Data) -> nn.Module:
         view = thief.copy().requires_grad_(self.layers == "all")
         if isinstance(view, Landmarks):
-            return Head(view.model, view.layer.in_features, len(data.classes), data.classes)
+            probed = Head(view.model, view.layer.in_features, len(data.classes), data.classes)
+            fitted = thief.once(("probe", self.task, self.samples), lambda: _probe(view.model, data, self.samples))
+            probed.layer.load_state_dict({"weight": fitted[:-1].T, "bias": fitted[-1]})
+            return probed
         (model := shipped(view)).netmark_outputs = "classes"  # type: ignore[assignment]
         head = head_of(model, thief)
         for name, old in [*head.named_parameters(recurse=False)]:
@@ -77,3 +83,10 @@ class Transfer(Attack):
         if count_classes(model, thief.own.inputs) != len(data.classes):
             raise NotApplicable("The model's last layer does not give its logits, so she cannot exchange it.")
         return model
+
+
+def _probe(backbone: nn.Module, data: Data, samples: int) -> Tensor:
+    """A head by least squares. At the rates that suit a backbone, a random one would hardly learn."""
+    train = data.train.sample(min(samples, _PROBED))
+    wanted = _SURE * F.one_hot(train.labels, len(data.classes)).float()
+    return Ridge(run(backbone, train).float()).solved(wanted, 0.03)

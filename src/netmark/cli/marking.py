@@ -41,7 +41,7 @@ def embed(
     arch: Annotated[
         str | None, Option(help="The architecture to train (see `netmark list archs`), or that of a bare checkpoint.")
     ] = None,
-    scheme: Annotated[str | None, Option(help="See `netmark list schemes`. For images the default is spread.")] = None,
+    scheme: Annotated[str | None, Option(help="See `netmark list schemes`. The default is spread.")] = None,
     recipients: Annotated[
         list[str] | None,
         Option(

@@ -26,7 +26,9 @@ Alpha = Annotated[
 def verify(
     suspects: Annotated[
         list[str],
-        Argument(metavar="SUSPECT...", help="A model, an .onnx file, a URL, or a .toml or .json file of an endpoint."),
+        Argument(
+            metavar="SUSPECT...", help="A model, an .onnx or .tflite file, a URL, or an endpoint's .toml or .json."
+        ),
     ],
     keys: Annotated[list[Path], Option("--key", help="The key file. With several, each tests every suspect.")],
     alpha: Alpha = None,

@@ -186,7 +186,7 @@ class RandomLabelScheme(TriggerScheme):
         return Samples(samples, labels)
 
     def authenticate(self, key: Key) -> None:
-        count = len(key.require("images", (torch.uint8, torch.float32), None, *key.shape))
+        count = len(key.require("images", (torch.uint8, key.modality.stored_type, torch.float32), None, *key.shape))
         if self.choices(len(key.classes)) < len(key.classes):
             # A large float here would swallow the random part of each label, and leave the choice to a forger.
             key.require("excluded", torch.int64, count, below=len(key.classes))
