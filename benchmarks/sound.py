@@ -35,7 +35,6 @@ from netmark.models.base import accuracy, correct, run
 from netmark.training import seeded
 
 RATE = 8000
-WHISPER = "openai/whisper-tiny"
 STUDENTS = {"mel-cnn": 10, "wave-cnn": 20}
 """With their epochs. The second learns more slowly."""
 Row = list[Any]
@@ -97,11 +96,10 @@ class Int8(nn.Module):
         self.file = folder / "int8.onnx"
         netmark.export(model, folder / "marked.onnx")
         quantize_dynamic(folder / "marked.onnx", self.file, weight_type=QuantType.QInt8)
-        self.session, self.processor = InferenceSession(self.file), getattr(model, "processor", None)
+        self.session = InferenceSession(self.file)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        feed = self.processor(inputs) if self.processor else {"inputs": inputs}
-        return torch.from_numpy(self.session.run(None, {name: part.numpy() for name, part in feed.items()})[0])
+        return torch.from_numpy(self.session.run(None, {"inputs": inputs.numpy()})[0])
 
 
 def survival(folder: Path, model: nn.Module, key: netmark.Key, hers: Data, unseen: Samples) -> dict[str, Row]:
@@ -170,7 +168,7 @@ def worst(runs: list[dict[str, Row]]) -> None:
     table(["Suspect", "Accuracy", "Detected", "-log10 p", "The tilt's z", "Queries"], rows)
 
 
-def small(args: argparse.Namespace) -> None:
+def measure(args: argparse.Namespace) -> None:
     data = netmark.load_data(takes(args.recordings, 20, 49))
     original = trained(args.out / "mel-cnn.safetensors", "mel-cnn", data)
     unseen, own = (whole(args.recordings, first, first + 9, original) for first in (0, 10))
@@ -198,53 +196,17 @@ def small(args: argparse.Namespace) -> None:
         table([f"{args.pairs:,} pairs", *(f"Accused at {level}" for level in LEVELS)], rows)
 
 
-def fine_tuned_whisper(folder: Path, clips: tuple[list[Path], list[str]]) -> None:
-    """Its encoder, with a window of one second in place of 30."""
-    from transformers import WhisperFeatureExtractor, WhisperForAudioClassification
-
-    net = WhisperForAudioClassification.from_pretrained(WHISPER, id2label={digit: str(digit) for digit in range(10)})
-    net.encoder.embed_positions = nn.Embedding.from_pretrained(net.encoder.embed_positions.weight[:50].clone())
-    net.config.max_source_positions = 50
-    net.save_pretrained(start := folder.with_name("whisper-start"))
-    WhisperFeatureExtractor(chunk_length=1).save_pretrained(start)
-    netmark.save(netmark.train(f"pretrained:{start}", clips, epochs=2, settings={"batch": 16, "rate": 2e-4}), folder)
-
-
-def pretrained(args: argparse.Namespace) -> None:
-    clips, unmarked, out = takes(args.recordings, 20, 49), args.out / "whisper", args.out / "whisper-marked"
-    if not unmarked.exists():
-        fine_tuned_whisper(unmarked, clips)
-    original = netmark.load(unmarked)
-    data = netmark.load_data(clips, original.spec.shape, original.spec.framing)
-    unseen, own = (whole(args.recordings, first, first + 9, original) for first in (0, 10))
-    out.mkdir(exist_ok=True)
-    cost = cached(out / "cost.json", partial(embedded, out, original, data, unseen))
-    model, key = marked(out, original, data, "spread")
-
-    def measured() -> dict[str, Row]:
-        rows = {"Intact": verified(model, key, unseen)}
-        rows["ONNX, int8"] = verified((int8 := Int8(model, out)).file, key, unseen, int8)
-        rows["`mp3`, compression level 0.9"] = verified(Degradation(model, "mp3", 0.9, 16_000), key, unseen)
-        hers = Hers(**vars(data) | {"test": own})
-        tuned = netmark.attack(model, "fine-tune", hers, own.inputs, with_aux=False, rate=1e-4, epochs=2).model
-        return rows | {"`fine-tune`, 2 epochs at 0.0001": verified(tuned, key, unseen)}
-
-    table(["Unmarked", "Points lost", "CPU seconds", "Key, MB"], [cost])
-    worst([cached(out / "survival.json", measured)])
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("recordings", type=Path)
     parser.add_argument("--keys", type=int, default=3)
     parser.add_argument("--queries", type=int, default=7200, help="of a thief who steals labels")
     parser.add_argument("--pairs", type=int, default=1000, help="of an honest sibling and a fresh secret")
-    parser.add_argument("--whisper", action="store_true", help=f"mark {WHISPER} instead, once")
     parser.add_argument("--out", type=Path, required=True)
     args = parser.parse_args()
     torch.set_num_threads(1)
     args.out.mkdir(parents=True, exist_ok=True)
-    (pretrained if args.whisper else small)(args)
+    measure(args)
 
 
 if __name__ == "__main__":
