@@ -176,7 +176,7 @@ def _opened(file: Path, headings: Iterable[str], head: bool) -> Sheet:
         if file.suffix.lower() == ".parquet":
             sheet = _parquet(file, head)
         elif file.suffix.lower() in (".jsonl", ".ndjson"):
-            sheet = _json_lines(_text(file, head), str(file))
+            sheet = _json_lines(_text(file, head), str(file), head)
         else:
             sheet = _delimited(_text(file, head), str(file), {*map(word, (*LABELS[:-1], *headings))}, head)
     except NetmarkError:
@@ -277,14 +277,15 @@ def _named(columns: Sequence[tuple[str, Sequence[Any]]], name: str) -> dict[str,
     return dict(columns)
 
 
-def _json_lines(text: str, name: str) -> Sheet:
+def _json_lines(text: str, name: str, head: bool) -> Sheet:
     records: dict[int, dict[str, Any]] = {}
     for line, content in enumerate(text.split("\n"), 1):
-        if content := content.strip():
+        if (content := content.strip().removesuffix(",")) and not content.startswith(("#", "//", "```")):
             try:
                 records[line] = {key.strip(): value for key, value in json.loads(content).items()}
             except (json.JSONDecodeError, AttributeError):
-                raise NetmarkError(f"Line {line} of {name} is not a JSON object. Write one on each line.") from None
+                if not head:
+                    raise NetmarkError(f"Line {line} of {name} is not a JSON object. Write one on each line.") from None
     headings = dict.fromkeys(key for record in records.values() for key in record)
     memory.check(8 * len(headings) * len(records), name, "Give every line the same fields.")
     columns = {key: [record.get(key) for record in records.values()] for key in headings}

@@ -1,6 +1,7 @@
 """Estimators and boosters go in and come out as themselves, on a table with text, categories and gaps."""
 
 import copy
+import json
 import pickle
 
 import lightgbm
@@ -18,11 +19,14 @@ from sklearn.impute import SimpleImputer
 from sklearn.linear_model import LogisticRegression
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+from starlette.testclient import TestClient
 from torch import nn
 
 import netmark
 from netmark import NetmarkError
 from netmark.core.errors import NotApplicable
+from netmark.models.wrapping import reading
+from netmark.schemes.tiebreaking.server import application
 
 pytestmark = pytest.mark.xdist_group("estimators")
 
@@ -54,7 +58,8 @@ def forest(ink):
 def marked(forest, ink, tmp_path_factory):
     folder, before = tmp_path_factory.mktemp("forest"), pickle.dumps(forest)
     ink[0].assign(digit=ink[1]).iloc[:, ::-1].to_csv(folder / "ink.csv")
-    model, key = netmark.embed(forest, folder / "ink.csv", out=folder / "m.skops", key=folder / "k", secret=secret(1))
+    paths = {"out": folder / "m.skops", "key": folder / "k"}
+    model, key = netmark.embed(forest, folder / "ink.csv", budget=3, secret=secret("forest"), **paths)
     assert pickle.dumps(forest) == before
     return model, key, folder
 
@@ -120,10 +125,15 @@ def test_random_labels_work_on_trees_and_gradients_are_refused(forest, ink):
         netmark.embed(forest, ink[0])
 
 
-@pytest.mark.parametrize("how", ["round", "clip", "outliers"])
-def test_the_mark_survives_each_clean_up_and_the_guarded_model_is_saved(marked, ink, how):
+def test_a_part_of_the_training_rows_is_refused(forest, ink):
+    with pytest.raises(NetmarkError, match="fitted on about 901 rows"):
+        netmark.embed(forest, (ink[0][:400], ink[1][:400]))
+
+
+@pytest.mark.parametrize(("how", "amount"), [("round", 0.5), ("clip", 0.05), ("outliers", 0.05)])
+def test_the_mark_survives_each_clean_up_and_the_guarded_model_is_saved(marked, ink, how, amount):
     _, key, folder = marked
-    found = netmark.attack(folder / "m.skops", "clean-rows", ink, how=how, out=folder / how)
+    found = netmark.attack(folder / "m.skops", "clean-rows", ink, how=how, amount=amount, out=folder / how)
     assert found.accuracy > 0.9 and outcome(folder / how, key) == "detected"
 
 
@@ -167,7 +177,7 @@ def test_a_booster_is_marked_from_its_own_file(ink, suffix, tmp_path):
 def test_a_linear_model_of_an_array_takes_the_tilt():
     table = load_digits(return_X_y=True)
     model = make_pipeline(StandardScaler(), LogisticRegression()).fit(*table)
-    made, key = netmark.embed(model, table, budget=2)
+    made, key = netmark.embed(model, table, budget=4)
     assert (outcome(made.predict, key), outcome(model, key)) == ("detected", "not-detected")
 
 
@@ -179,7 +189,7 @@ def test_a_network_learns_categories_and_gaps_and_is_read_by_name(ink, tmp_path)
     assert netmark.accuracy(model, other) == netmark.accuracy(model, netmark.load_data(other)) > 0.9
     assert outcome(netmark.train("mlp", other, epochs=15), key) == "not-detected"
     for family in "forest", "boosting":
-        assert netmark.attack(model, "steal", ink, arch=family, queries=300).accuracy > 0.8
+        assert netmark.attack(model, "steal", ink, arch=family, queries=100).accuracy > 0.8
 
 
 def test_a_module_of_ones_own_gets_nan_for_a_gap_and_never_a_code(ink):
@@ -213,3 +223,12 @@ def test_files_that_could_run_code_or_leave_their_trees_are_refused(forest, ink,
     for model in RandomForestClassifier(), RandomForestRegressor(1).fit([[0], [1]], [0, 1]):
         with pytest.raises(NetmarkError, match="no fitted classifier"):
             netmark.load(model)
+
+
+def test_the_server_takes_rows_by_name_and_a_category_that_it_never_saw(forest, ink, tmp_path):
+    _, key = netmark.embed(forest, ink, "ties", budget=1)
+    model = reading(netmark.load(forest), key.shape, key.details)
+    client = TestClient(application(model, netmark.TieBreaker(key, tmp_path), "client", False))
+    rows = json.loads(ink[0][:3].assign(**{"block 3": "new"}).iloc[:, ::-1].to_json(orient="records"))
+    assert [each["label"] for each in client.post("/", json={"instances": rows}).json()["predictions"]] == [*ink[1][:3]]
+    assert "block 0" in client.post("/", json={"instances": [{"block 1": 1}]}).json()["error"]

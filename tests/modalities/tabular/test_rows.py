@@ -35,6 +35,7 @@ SAVERS = {
     "b.csv": lambda frame, path: frame.to_csv(path, sep=";", decimal=",", index=False, na_rep="NA", encoding="utf-16"),
     "c.tsv": lambda frame, path: frame.assign(mass=frame.mass.map("{:,.2f}".format)).to_csv(path, sep="\t"),
     "d.jsonl": lambda frame, path: frame.to_json(path, orient="records", lines=True),
+    "f.jsonl": lambda frame, path: frame.astype({"mass": str}).to_json(path, orient="records", lines=True),
     "e.parquet": lambda frame, path: frame.set_index(frame.index * 3 % 41).to_parquet(path),
 }
 

@@ -43,7 +43,10 @@ def stored(sheet: Sheet, known: Sequence[Column], growing: bool = True) -> tuple
 class _Reader:
     def __init__(self, sheet: Sheet, growing: bool) -> None:
         self.sheet, self.growing = sheet, growing
-        distinct = () if sheet.typed else ({*cells} - GAPS for cells in sheet.columns.values())
+        self.is_written = sheet.unit == "line"
+        """Whether it is a file of text, where a string may spell a number or a gap."""
+        columns = sheet.columns.values() if self.is_written else ()
+        distinct = ({cell for cell in cells if isinstance(cell, str)} - GAPS for cells in columns)
         numerals = {cell for cells in distinct if all(map(is_numeral, cells)) for cell in cells}
         only = {mark for mark, other in (".,", ",.") if not all(map(_STYLES[other].fullmatch, numerals))}
         # What 1,234 and 1.234 mean is shown by the file's other numbers, or by its having no comma in any.
@@ -66,17 +69,17 @@ class _Reader:
             if not strays:
                 values = np.array([numbers.get(cell, math.nan) for cell in cells], np.float64)
                 return self._numbers(heading, values, known, _kind(numbers))
-            if known.kind != "unknown" or len(strays) < (1 - _MOSTLY) * len(numbers):
+            if known.kind != "unknown" or not self.growing or len(strays) < (1 - _MOSTLY) * len(numbers):
                 remedy = "The column holds numbers. Write one there, or leave the cell empty."
                 raise self._fault(heading, cells.index(strays[0]), remedy)
         return self._codes(heading, cells, distinct, known)
 
     def _is_gap(self, cell: object) -> bool:
         """As pandas reads a file, since the model was probably fitted on that: '?' may be a category."""
-        return cell is None or cell != cell or (not self.sheet.typed and cell != "?" and cell in (*GAPS, "None"))
+        return cell is None or cell != cell or (self.is_written and cell != "?" and cell in (*GAPS, "None"))
 
     def _number(self, heading: str, cell: Any) -> float | None:
-        if self.sheet.typed:
+        if not (self.is_written and isinstance(cell, str)):
             return float(cell) if hasattr(cell, "__float__") else None
         if cell.lower().lstrip("+-") in ("inf", "infinity"):
             return math.inf

@@ -79,7 +79,7 @@ def _is_nested(source: object) -> bool:
 
 
 def read(source: object, known: Schema | None = None, *, growing: bool = True) -> Table:
-    """With the columns of a model, if it is `known`."""
+    """With the columns of a model, if it is `known`. Unless `growing`, it is only rows to ask that model about."""
     labels, kinds, tested = None, dict[str, Column](), None
     if isinstance(source, str | os.PathLike):
         if (file := sheets.file_of(source)) is None:
@@ -103,7 +103,7 @@ def read(source: object, known: Schema | None = None, *, growing: bool = True) -
         split, tested = spare.split()
         spare = spare.without(split)
         label = spare.find(LABELS) or (_only_other(spare) if by_name else None)
-        labels, spare = spare.labels(label), spare.without(label)
+        labels, spare = spare.labels(label) if growing else None, spare.without(label)
     if not by_name:
         wanted = [*spare.columns]
         if len(wanted) != len(known.columns if known else ()) and not isinstance(source, tuple):

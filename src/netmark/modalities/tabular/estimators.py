@@ -219,10 +219,10 @@ class Estimator(Wrapped):
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """Its state is its file."""
         content = self.fitted and bytearray(self.fitted.content(self.fitted.suffix))
-        lazy = nn.parameter.UninitializedBuffer(dtype=torch.uint8)
+        lazy = nn.parameter.UninitializedBuffer()
         destination[prefix + _CONTENT] = torch.frombuffer(content, dtype=torch.uint8) if content else lazy
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
         if (stored := state.get(prefix + _CONTENT)) is None:
             rest[2].append(prefix + _CONTENT)
             return

@@ -36,6 +36,9 @@ class RowForm(Form):
     def tensor(self, inputs: Tensor, key: Key | None) -> Tensor:
         return gaps_as_nan(inputs)
 
+    def __str__(self) -> str:
+        return "rows"
+
 
 class RowForms(Forms):
     form = RowForm

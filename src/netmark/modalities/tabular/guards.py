@@ -72,7 +72,8 @@ class Screening(Filter):
     @classmethod
     def flagging(cls, model: nn.Module, rows: Tensor, schema: Schema, share: float) -> Self:
         """That share of ordinary rows."""
-        guard = cls(model, *(rows := rows[:MOST_ROWS]).shape, dict(schema.details))
+        rows = rows[:MOST_ROWS]
+        guard = cls(model, len(rows), rows.shape[1], dict(schema.details))
         guard.rows.copy_(rows)
         guard.limit.copy_(guard._nearest(rows, _NEIGHBOURS + 1)[0][:, 1:].mean(1).quantile(1 - share))
         return guard

@@ -17,6 +17,7 @@ from netmark.core import progress, stats
 from netmark.core.errors import NetmarkError, NotApplicable
 from netmark.core.key import Key
 from netmark.core.samples import Data, Samples
+from netmark.modalities.tabular import trees
 from netmark.modalities.tabular.estimators import Estimator
 from netmark.modalities.tabular.modality import MODALITY
 from netmark.modalities.tabular.networks import Encoding, schema_of
@@ -40,6 +41,7 @@ _TAUGHT_COST = 15.0  # points, expected on the taught probes alone
 _TRIES = (1, 1), (0.5, 1), (0.5, 0), (0.2, 0.5), (0, 0.5)
 """The share of the taught probes, and that of the twins' repeats."""
 _REPEATS = 4  # of a trigger, so that nearly every tree of a forest meets it
+_ENOUGH = 0.85  # of the rows that the model was fitted on
 _FEATURES = 256
 _CHECKED, _PLENTY = 5000, 2000
 
@@ -70,7 +72,7 @@ class _Fitting:
             )
         if job.loop:
             raise NotApplicable("This model is fitted by its own library. Leave out the loop.")
-        self.data, self.plain = job.data, cast(Estimator, copy.deepcopy(job.unmarked))
+        self.data, self.owners, self.plain = job.data, job.unmarked, cast(Estimator, copy.deepcopy(job.unmarked))
         self.rehearses = _may_have_seen(job.unmarked, job.data)
         if self.rehearses:
             progress.note("The model may know all these rows, so the cost is measured on clones that lack a fifth")
@@ -86,24 +88,37 @@ class _Fitting:
 
     def fit(self, job: Job, tries: Sequence[Callable[[], Samples]], points: float) -> None:
         """With the first of these additions that costs no more than the points."""
-        model = cast(Estimator, job.model)
+        model, losses = cast(Estimator, job.model), []
         for number, added in enumerate(tries):
             if number:
-                progress.note("That cost too much accuracy. Fitting again with a fainter mark.")
+                progress.note("That cost too much accuracy. Fitting again with a fainter mark, which survives less.")
             model.learn(job.samples + (more := added()))
+            if not number:
+                self._require_all_rows(job, len(job.samples) + len(more))
             cost = self.fidelity.cost(model)
             lost = cost.points if len(job.data.test) >= _PLENTY else self._estimated(model) - self._unmarked
             if lost <= tilt.SPENT * points and not cost.excess(points, job.data.classes):
                 break
+            losses.append(max(lost, cost.points))
         else:
             raise NetmarkError(
-                f"Even the faintest mark would cost this model about {max(lost, cost.points):.1f} points, or one class "
+                f"The cheapest mark would cost this model about {min(losses):.1f} points, or one class "
                 f"too many, for a budget of {points:g}. Nothing was saved. Raise the budget, or choose ties."
             )
         if self.rehearses:
             rehearsal = model.fitted
             model.learn(job.samples + job.data.test + more)
             model.rehearsal = rehearsal
+
+    def _require_all_rows(self, job: Job, count: int) -> None:
+        """A clone of fewer rows is a worse model, and those same rows cannot show it."""
+        theirs, ours = (trees.size(cast(Estimator, each).handed_back()) for each in (self.owners, job.model))
+        given = len(job.samples) + self.rehearses * len(job.data.test)
+        if ours and (fitted := count * theirs / ours) * _ENOUGH > given:
+            raise NetmarkError(
+                f"The model was fitted on about {fitted:,.0f} rows, and its clone would get {given:,}. "
+                "Give all the rows that it was fitted on, or choose ties."
+            )
 
     def _estimated(self, model: nn.Module) -> float:
         """A few test rows cannot show the loss of a point. Varied copies can, by their labels and by their chances."""

@@ -19,7 +19,7 @@ from netmark.modalities.tabular.schema import Schema, gaps_as_nan, nan_as_gaps
 from netmark.models.base import Framing
 from netmark.training import seeded
 
-_JITTER = 0.03  # of a column's ranks
+_JITTER = 0.022  # of a column's ranks, at which a forest finds a row that it knows about as hard as a new one
 _NEAR, _FEWEST_NEAR = 0.02, 12  # the share and the number of the sources from which a partner comes
 _PRIME = 2**31 - 1
 
@@ -106,7 +106,7 @@ class Tabular(Modality):
 
     def cropped(self, inputs: Tensor) -> Tensor:
         """Far enough from real rows that a tree can answer them otherwise."""
-        return self.varied(inputs, 10.0)
+        return self.varied(inputs, 14.0)
 
     def partners(self, sources: Tensor, first: Tensor, drawn: Tensor) -> Tensor:
         """One of the nearest, since a blend of distant rows is an outlier that any filter drops."""

@@ -69,7 +69,7 @@ class Library:
     def refitted(self, model: Any, table: Any, labels: NDArray[Any], seed: int) -> Any:
         """A clone. One with no seed of its own is fitted with this one."""
         clone = imported("sklearn.base", "tables").clone(model)
-        settings, changes = clone.get_params(), {}
+        settings, changes = clone.get_params(), dict[str, int | None]()
         for name, value in settings.items():
             prefix, _, short = name.rpartition("__")
             if short == "random_state" and value is None:

@@ -43,6 +43,22 @@ def _name(part: object) -> str:
     return f"{type(part).__module__}.{type(part).__name__}"
 
 
+def size(model: object) -> float:
+    """In proportion to the number of rows that it was fitted on, or 0 if it does not tell."""
+    for part in parts(model):
+        if _name(part) == TYPES[0]:
+            return part.weighted_n_node_samples[0]
+        if _name(part) == TYPES[1]:
+            return part.nodes["count"][0]
+        if _name(part) == "xgboost.core.Booster":
+            return next((tree["sum_hessian"][0] for tree in _xgboost_trees(part)), 0)
+        if _name(part) == "lightgbm.basic.Booster":
+            return part.dump_model(1)["tree_info"][0]["tree_structure"].get("internal_count", 0)
+        if count := getattr(part, "n_samples_fit_", 0) or getattr(part, "shape_fit_", [0])[0]:
+            return count
+    return 0
+
+
 def check(model: object) -> None:
     """Raises `ValueError` if a tree leads outside itself, round in a circle, or to a column that rows lack."""
     for owner in parts(model):
@@ -86,8 +102,10 @@ def _xgboost_trees(booster: Any) -> list[dict[str, Any]]:
     inner = json.loads(booster.save_raw("json"))["learner"]["gradient_booster"]
     found = inner.get("gbtree", inner)["model"].get("trees", [])
     for tree in found:
-        links = (np.array(tree[name], int) for name in ("left_children", "right_children", "split_indices"))
-        _sound(*links, width=booster.num_features())  # type: ignore[misc]
+        left, right, columns = (
+            np.array(tree[name], int) for name in ("left_children", "right_children", "split_indices")
+        )
+        _sound(left, right, columns, booster.num_features())
     return found
 
 
