@@ -99,12 +99,9 @@ class Bench:
         texts = encoded(text for text, _ in json.loads(foreign.read_bytes())["train"])
         self.thief = AttackData(self.data, Data.without_labels(texts), 0.5, 0)
         self.queries = torch.cat([self.thief.own.inputs, Data.without_labels(texts).train.sample(FOREIGN).inputs])
-        self.victim, self.frozen = self.trained("victim"), Frozen()
-
-    def trained(self, name: str, **settings: Any) -> nn.Module:
-        if not (self.out / name).exists():
-            netmark.train(MINILM, self.data, out=self.out / name, **settings)
-        return netmark.load(self.out / name)
+        if not (out / "victim").exists():
+            netmark.train(MINILM, self.data, out=out / "victim")
+        self.victim, self.frozen = netmark.load(out / "victim"), Frozen()
 
     def marked(self, folder: Path) -> dict[str, Any]:
         start = time.process_time()
@@ -175,15 +172,16 @@ class Bench:
         return found | {name: kept(name, self.stolen, name, answers["labels"], folder, key) for name in students}
 
     def siblings(self, pairs: int) -> dict[str, list[int]]:
-        """The unmarked model, and one trained for an epoch from another seed. A pair is either, and a fresh secret."""
-        models, folder = [self.victim, self.trained("sibling", seed=1, epochs=1)], self.out / "key1"
+        """The unmarked model, and the copies under the other keys. A pair is one of them, and a fresh secret."""
+        folder, *others = sorted(self.out.glob("key*"))
+        models = [self.victim, *(netmark.load(other / "marked") for other in others)]
         held = recorded.from_disk(netmark.Key.load(folder / "ties.key"), folder / "record")
         with mixed():
             counts = accused(netmark.Key.load(folder / "owner.key"), models, pairs)
             labels, found = [predict(model, recorded.inputs(held)) for model in models], []
         for number in range(pairs):
             vars(fresh := replace(held))["bound"] = Stream(secrets.token_bytes(32))
-            found.append(recorded.tested(Answered(labels[number % 2]), fresh, 1e-3, 10**4).log10_p)
+            found.append(recorded.tested(Answered(labels[number % len(labels)]), fresh, 1e-3, 10**4).log10_p)
         return {
             "spread": [counts["The verdict", level] for level in LEVELS],
             "ties": [sum(stats.reaches(p, level) for p in found) for level in LEVELS],

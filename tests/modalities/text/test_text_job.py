@@ -19,7 +19,8 @@ from typer.testing import CliRunner
 import netmark
 from netmark import NetmarkError
 from netmark.cli import app
-from netmark.core import catalogue
+from netmark.core import catalogue, registry
+from netmark.experiments.attack_data import backbone_of
 from netmark.modalities.text.strings import decoded, encoded
 from netmark.modalities.text.wrappers import WRAPPERS
 from netmark.models.base import predict
@@ -97,6 +98,14 @@ def test_the_mark_outlasts_a_thief_whose_model_went_through_a_file(home, data, k
     result = netmark.attack(home / "marked", attack, data, decoded(aux), out=tmp_path / "m.safetensors", **options)
     assert torch.equal(predict(netmark.load(tmp_path / "m.safetensors"), data.test), predict(result.model, data.test))
     assert netmark.verify(tmp_path / "m.safetensors", key).outcome == "detected"
+
+
+def test_a_thief_starts_from_the_same_encoder_and_can_save_a_new_head(home, data, tmp_path):
+    assert "pretrained encoder" in backbone_of(netmark.load(home / "marked")).start
+    other = {"aux": decoded(data.test.inputs), "epochs": 1, "rate": 1e-3, "out": tmp_path / "new"}
+    model = netmark.attack(home / "marked", "transfer", data, **other).model
+    assert torch.allclose(model(SOME), theirs(tmp_path / "new", SOME), atol=1e-4)
+    assert model(SOME).shape == (3, 2)
 
 
 def test_an_onnx_file_finds_a_tokenizer_wherever_there_is_one(home, key, tmp_path):
@@ -178,14 +187,14 @@ def test_a_module_that_takes_strings_comes_back_as_it_was_and_is_never_cut_among
         netmark.embed(nn.Linear(3, 8), data)
 
 
-@pytest.mark.parametrize("scheme", ["abstract", "uchida"])
-def test_other_schemes_mark_it_and_outlast_a_clean_up(home, data, scheme):
-    options = {"size": 24} if scheme == "abstract" else {"bits": 32}
-    settings = {"batch": 32, "min_steps": 1}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("netmark.schemes.common.base.tuning_recipe", lambda *_: Recipe(rate=0.01))
-        patch.setattr(netmark.core.registry.find("schemes", scheme), "steps", 100)
-        model, key = netmark.embed(home / "intents", data, scheme, budget=9, settings=settings, **options)
+@pytest.mark.parametrize(
+    ("scheme", "steps", "options"), [("abstract", 100, {"size": 24}), ("uchida", 100, {"bits": 32})]
+)
+def test_other_schemes_mark_it_and_outlast_a_clean_up(home, data, monkeypatch, scheme, steps, options):
+    recipe = Recipe(optimiser="adam", rate=0.005, batch=16)
+    monkeypatch.setattr("netmark.schemes.common.base.tuning_recipe", lambda *_: recipe.lasting(1))
+    monkeypatch.setattr(registry.find("schemes", scheme), "steps", steps)
+    model, key = netmark.embed(home / "intents", data, scheme, budget=12, **options)
     tidied = netmark.attack(model, "clean-up", data, SOME[:2], step="punctuation").model
     assert [netmark.verify(each, key).outcome for each in (tidied, home / "intents")] == ["detected", "not-detected"]
 

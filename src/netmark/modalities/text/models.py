@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from netmark.core.errors import NetmarkError
 from netmark.modalities.text.grouping import grouped
 from netmark.modalities.text.tokenizer import Tokenizer
-from netmark.models.base import device_of, plain
+from netmark.models.base import Spec, device_of, plain
 from netmark.models.description import Description
 from netmark.models.formats import peft_folders
-from netmark.models.formats.processed import Processed, ProcessedWrappers, base_of
+from netmark.models.formats.processed import Processed, ProcessedWrappers, Processor, base_of
 from netmark.models.freezing import is_peft
 from netmark.models.libraries import encoder_in, transformers_classifiers
 
@@ -23,9 +23,9 @@ __all__ = ["SequenceClassifier", "SequenceWrappers", "Tokenizer"]
 class SequenceClassifier(Processed):
     """It takes floats, or a list of strings. An encoder without a head gives the mean of its tokens."""
 
-    @property
-    def netmark_outputs(self) -> str | None:
-        return None if self.spec.classes else "embeddings"
+    def __init__(self, net: nn.Module, spec: Spec, processor: Processor) -> None:
+        super().__init__(net, spec, processor)
+        self.netmark_outputs = None if spec.classes else "embeddings"
 
     def forward(self, inputs: Tensor) -> Tensor:
         net: Any = self.net

@@ -29,7 +29,7 @@ from netmark.models.libraries import (
 )
 from netmark.models.wrapping import Wrapped, Wrappers
 
-_ADAPTER, _BASE = "netmark_adapter", "netmark_base"
+_ADAPTER, _BASE, _ORIGIN = "netmark_adapter", "netmark_base", "_name_or_path"
 _HEAD = re.compile(r"(classifier|score|\w+\.out_proj)\.weight")
 
 
@@ -114,6 +114,9 @@ class Processed(Wrapped):
         else:
             whole = copy.deepcopy(net).merge_and_unload() if is_peft(net) else net
             transformers_config.save(whole, self.spec.classes, folder)
+            if origin := self.spec.arguments.get(_ORIGIN):  # the library drops it, and an audit's thief starts there
+                config = Folder(str(folder)).json(folders.CONFIG) | {_ORIGIN: origin}
+                (folder / folders.CONFIG).write_text(json.dumps(config, indent=2, sort_keys=True) + "\n")
 
     def as_onnx(self) -> Any:
         """It takes the network's own arguments, as a Transformers export does, and holds the processor's files."""
@@ -181,11 +184,11 @@ class ProcessedWrappers(Wrappers):
         library, _, name = description.arch.partition(":")
         if library != "pretrained" or "/" not in name or not isinstance(found := weights.find(name), Folder):
             return None
-        config = found.json(folders.CONFIG) | {"architectures": None, "problem_type": None, "_name_or_path": name}
+        config = found.json(folders.CONFIG) | {"architectures": None, "problem_type": None, _ORIGIN: name}
         config |= {"id2label": {str(number): each for number, each in enumerate(data.classes)}, "label2id": None}
         with explained(f"get the pretrained weights of {name}"):
             net = transformers_config.trained(config, folders.tensors_in(found), name, head=self.head, new_head=True)
-        return self.assembled(net, settings_of(net) | {"_name_or_path": name}, description.but(arch=""), found)
+        return self.assembled(net, settings_of(net) | {_ORIGIN: name}, description.but(arch=""), found)
 
     def built(self, spec: Spec, outputs: int | None) -> Classifier | None:
         if not spec.arch.startswith("transformers:"):
