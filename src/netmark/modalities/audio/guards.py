@@ -31,7 +31,8 @@ class Degradation(Guard):
             raise NetmarkError(f"For {transform}, give a {unit} from {least:g} to {most:g}, not {amount:g}.")
 
     def degraded(self, inputs: Tensor) -> Tensor:
-        apply, amount, rate = TRANSFORMS[self.settings["transform"]].apply, *map(self.settings.get, ("amount", "rate"))
+        name, amount, rate = (self.settings[each] for each in ("transform", "amount", "rate"))
+        apply = TRANSFORMS[name].apply
         clips = (torch.from_numpy(apply(clip, amount, rate)) for clip in sounds.unpadded(inputs.float()))
         changed = torch.stack([F.pad(clip, (0, inputs.shape[-1] - len(clip))) for clip in clips])
         return changed.clamp(-1, 1).view(inputs.shape).to(inputs)

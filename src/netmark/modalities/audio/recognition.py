@@ -71,7 +71,7 @@ def _are_clips(inputs: Any) -> bool:
         return False
     first = inputs[0]
     if has_rate(first):
-        return isinstance(first[1], Real) and first[1] >= LEAST_RATE and not isinstance(first[0], str)
+        return isinstance(first[1], Real) and float(first[1]) >= LEAST_RATE and not isinstance(first[0], str)
     if _names_a_clip(first) or (isinstance(first, Mapping) and "array" in first):
         return True
     if not isinstance(first, list | np.ndarray | Tensor):
