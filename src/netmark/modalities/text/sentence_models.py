@@ -92,7 +92,7 @@ class SentenceWrappers(Wrappers):
         if not encoder_in(config) or not (listing := found.file(_MODULES)):
             return None
         with explained(f"load {found.name}"):
-            modules = _checked(json.loads(config_text(listing)))
+            modules: Any = _checked(json.loads(config_text(listing)))
             for module in modules[1:]:
                 module["config"] = found.json(f"{module['path']}/{folders.CONFIG}")
             if found.json("config_sentence_transformers.json").get("default_prompt_name"):
