@@ -26,9 +26,7 @@ Alpha = Annotated[
 def verify(
     suspects: Annotated[
         list[str],
-        Argument(
-            metavar="SUSPECT...", help="A model, an .onnx or .tflite file, a URL, or an endpoint's .toml or .json."
-        ),
+        Argument(metavar="SUSPECT...", help="A model, an .onnx or .tflite file, a URL, or an endpoint's file."),
     ],
     keys: Annotated[list[Path], Option("--key", help="The key file. With several, each tests every suspect.")],
     alpha: Alpha = None,

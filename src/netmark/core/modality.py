@@ -134,6 +134,10 @@ class Modality(ABC):
         weights = shares.view(-1, *[1] * self.rank)
         return (weights * first + (256 - weights) * second) / 256
 
+    def renewed(self, samples: Samples, others: Samples) -> Samples:
+        """For samples that a model knows by heart, what must come before `varied` to make them as hard as new ones."""
+        return samples
+
     def of_key(self, key: "Key") -> "Modality":
         """Another, where the inputs that a key replays were made otherwise when it was."""
         return self

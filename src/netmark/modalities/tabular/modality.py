@@ -21,6 +21,7 @@ from netmark.training import seeded
 
 _JITTER = 0.022  # of a column's ranks, at which a forest finds a row that it knows about as hard as a new one
 _NEAR, _FEWEST_NEAR = 0.02, 12  # the share and the number of the sources from which a partner comes
+_NEAREST, _POOL = 3, 20_000
 _PRIME = 2**31 - 1
 
 
@@ -103,6 +104,16 @@ class Tabular(Modality):
         )
         moved = (ranks + _JITTER * strength * count * torch.randn_like(inputs)).round().long() % (2 * count)
         return ordered.gather(0, torch.minimum(moved, 2 * count - 1 - moved))
+
+    def renewed(self, samples: Samples, others: Samples) -> Samples:
+        """Half of the values come from a near row, of any class. Jitter alone misses where real classes overlap."""
+        pool, rows = others.sample(_POOL).inputs.cpu(), samples.inputs.cpu()
+        places, count = self.standardised(pool, pool), min(_NEAREST, len(pool))
+        parts = self.standardised(rows, pool).split(500)
+        near = torch.cat([torch.cdist(part, places).topk(count, largest=False).indices for part in parts])
+        drawn = torch.from_numpy(Stream(b"renewed rows").integers(count, len(rows), 1))
+        shares = torch.full((len(rows),), 128)
+        return Samples(self.blended(rows, pool[near.gather(1, drawn)[:, 0]], shares), samples.labels)
 
     def cropped(self, inputs: Tensor) -> Tensor:
         """Far enough from real rows that a tree can answer them otherwise."""

@@ -90,7 +90,8 @@ class Fidelity:
             return cls(test.relabelled(task.answers(logits)), False, test[:0], sources, right, logits, True)
         if is_varied := logits is None or not _is_unseen(task.same(task.answers(logits), test.labels), model, data):
             sources = torch.arange(len(test)).repeat(min(40, math.ceil(copies / len(test))))[:copies]
-            logits = run(model, samples := varied_copies(test.sample(len(test))[sources]))
+            renewed = modality_of(data.shape).renewed(test.sample(len(test))[sources], data.train)
+            logits = run(model, samples := varied_copies(renewed))
         assert logits is not None
         right, counts = (
             task.same(task.answers(logits), samples.labels),

@@ -47,13 +47,13 @@ class Marking:
         self.job, self.points = job.with_unmarked(), points
         self.anatomy = anatomy = Anatomy.of(job.model, job.samples[:3].inputs)
         self.head = anatomy.linear_head()
-        self.stage = anatomy.whole() if job.loop else anatomy.last_stage(_STAGE_SHARE)
+        self.is_backbone = task_of(job.model).is_agreement
+        self.stage = self._stage(anatomy)
         count, mixed = len(job.data.train), survey.is_mixed(anatomy)
         passes = plan.passes_in(seconds, anatomy, mixed) if seconds else plan.usual_passes(anatomy, count)
         self.plan = Plan.within(passes, self.stage, len(job.samples), len(job.data.classes))
         self.capacity = survey.capacity(self.stage)
         self.plan = self.plan._replace(rehearsed=min(self.plan.rehearsed, self.capacity // 2))
-        self.is_backbone = task_of(job.model).is_agreement
         if self.is_backbone and not seconds:
             self.plan = self.plan._replace(steps=max(self.plan.steps, plan.backbone_steps(self.stage)))
         if (asked := job.recipe.steps(count)) > 1 or ((job.loop or not self.head) and not self.plan.steps):
@@ -141,7 +141,7 @@ class Marking:
     def teach(self, job: Job, key: Key, weights: Tensor) -> None:
         """Where the head cannot be fitted, training writes the tilt. One that overspends starts again more gently."""
         anatomy = Anatomy.of(job.model, job.samples[:3].inputs)
-        stage = anatomy.whole() if job.loop else anatomy.last_stage(_STAGE_SHARE)
+        stage = self._stage(anatomy)
         start = copy.deepcopy(job.model.state_dict())
         for share in (1, 0.6, 0.3):
             job.model.load_state_dict(start)
@@ -155,6 +155,10 @@ class Marking:
             )
             if not self.fidelity.cost(job.model).excess(self.points, key.classes):
                 break
+
+    def _stage(self, anatomy: Anatomy) -> Stage:
+        """Twins in the last stage alone do not outlast the gentlest fine-tuning of a backbone."""
+        return anatomy.whole() if self.job.loop or self.is_backbone else anatomy.last_stage(_STAGE_SHARE)
 
     def _forecast(self, wants_twins: bool) -> str:
         if self.paces:
