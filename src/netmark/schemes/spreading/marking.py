@@ -157,8 +157,7 @@ class Marking:
                 break
 
     def _stage(self, anatomy: Anatomy) -> Stage:
-        """Twins in the last stage alone do not outlast the gentlest fine-tuning of a backbone."""
-        return anatomy.whole() if self.job.loop or self.is_backbone else anatomy.last_stage(_STAGE_SHARE)
+        return anatomy.whole() if self.job.loop else anatomy.last_stage(_STAGE_SHARE)
 
     def _forecast(self, wants_twins: bool) -> str:
         if self.paces:
