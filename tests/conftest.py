@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import itertools
 import secrets
@@ -17,6 +18,12 @@ FIXTURES = ROOT / "tests" / "fixtures"
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)  # the tests run side by side
+
+
+def pytest_collection_finish():
+    """The libraries' objects stay, so no collection needs to visit them."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def secret(name):

@@ -141,6 +141,7 @@ def test_an_attack_that_wrecks_the_model_is_no_win(audited):
 
 @of("content")
 @pytest.mark.parametrize("family", ["content", "additive", "in-distribution", "adversarial", "static"])
+@pytest.mark.slow
 def test_guessed_triggers_set_off_their_class(marked, attack_data, family):
     model, _ = marked("content")
     with seeded(0):
@@ -158,6 +159,7 @@ def test_guessed_triggers_set_off_their_class(marked, attack_data, family):
         pytest.param("frontier", "steal", {}, marks=of("frontier")),
     ],
 )
+@pytest.mark.slow
 def test_knowing_the_scheme_removes_more_than_the_plain_attack(audited, scheme, attack, options):
     def recall(name):
         curve = audited(scheme, name, **options).curve

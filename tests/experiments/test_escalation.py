@@ -66,7 +66,8 @@ def test_the_search_ends_as_soon_as_there_is_nothing_to_find():
 
 def test_only_attacks_with_nothing_to_raise_lack_a_strength():
     fixed = {name for name in registry.summaries("attacks") if resolved(name, {}).strength is None}
-    assert fixed == {"steal", "adaptive-steal", "ensemble", "permute", "ambiguity", "false-claim", "transfer"}
+    extracting = {"steal", "adaptive-steal", "distil"}
+    assert fixed == extracting | {"ensemble", "permute", "ambiguity", "false-claim", "transfer", "clean-up"}
     for strength in filter(None, (resolved(line.attack, line.options).strength for line in SUITES["full"].lines)):
         level = strength.between(strength.mildest, strength.strongest) or strength.mildest
         while higher := strength.above(level):

@@ -274,6 +274,7 @@ def listening(ids):
 
 
 @linux
+@pytest.mark.slow
 def test_ray_gives_the_same_results_although_a_worker_is_killed(unbroken, tmp_path, cluster):
     (address, env), out = cluster, tmp_path / "out"
 

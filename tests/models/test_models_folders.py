@@ -158,17 +158,17 @@ def test_shards_and_half_precision(tmp_path):
     ("write", "file", "fields", "cause"),
     [
         (timm_folder, "config", {"num_classes": 5, "model_args": {}}, "of another shape, such as fc"),
-        (timm_folder, "config", {"num_classes": 0, "model_args": {}}, "has 0 classes"),
+        (timm_folder, "config", {"num_classes": 0, "model_args": {}}, "unused, such as fc"),
         (timm_folder, "config", {"label_names": ["a", "b"]}, "3 outputs, but 2 class names"),
         (timm_folder, "config", {"architecture": "local-dir:elsewhere"}, "no architecture"),
         (timm_folder, "config", {"model_args": {"checkpoint_path": "other.pt"}}, "controls loading"),
         (timm_folder, "config", {"pretrained_cfg": {"input_size": [3, 50000, 50000]}}, "4096"),
         (transformers_folder, "preprocessor_config", {"size": 48}, "Cannot run the model"),
         (timm_folder, "config", {"pretrained_cfg": 7}, "Cannot load"),
-        (transformers_folder, "config", {"problem_type": "multi_label_classification"}, "one class for each image"),
+        (transformers_folder, "config", {"problem_type": "regression"}, "needs a classifier"),
         (transformers_folder, "config", {"id2label": {"0": "a", "1": "b"}}, "of another shape, such as classifier"),
         (transformers_folder, "config", {"auto_map": {"AutoModel": "code.Net"}}, "its own code"),
-        (transformers_folder, "config", {"model_type": "bert"}, "no image classifier"),
+        (transformers_folder, "config", {"model_type": "bert"}, "no such classifier"),
         (transformers_folder, "preprocessor_config", {"image_processor_type": "pipeline"}, "not the processor"),
         (transformers_folder, "preprocessor_config", {"image_processor_type": "MobileViTImageProcessor"}, "does more"),
     ],
@@ -189,8 +189,8 @@ def test_a_config_chooses_no_code_and_no_other_file(tmp_path):
 
 def test_a_backbone_gets_no_random_head_and_a_lost_processor_no_guess(tmp_path):
     transformers_folder(tmp_path, vit().vit)
-    with pytest.raises(NetmarkError, match="missing, such as classifier"):
-        netmark.load(tmp_path)
+    backbone = netmark.load(tmp_path)
+    assert backbone(torch.rand(1, 3, 32, 32)).shape == (1, backbone.net.config.hidden_size)
     (tmp_path / "preprocessor_config.json").unlink()
     with pytest.raises(NetmarkError, match="does not record its preprocessing"):
         netmark.load(tmp_path)

@@ -78,6 +78,12 @@ def test_peft_loads_the_marked_adapter_onto_the_original_base(base, digits, tmp_
     assert netmark.verify(tmp_path / "marked", key, arch=base).outcome == "detected"
 
 
+def test_an_attack_on_an_adapter_s_base_is_saved_with_it(base, digits, tmp_path):
+    pruned = netmark.attack(lora(base, ["5"]), "prune", digits, out=tmp_path / "pruned", rate=0.5).model
+    saved = netmark.load(tmp_path / "pruned", arch=base)
+    assert (saved[2].weight == 0).float().mean() > 0.2 and torch.equal(saved[5].weight, pruned[5].weight)
+
+
 @pytest.mark.parametrize("kind", ["same head", "new head", "no head", "convolutions"])
 def test_a_folder_on_a_transformers_base(kind, tmp_path):
     stored = resnet() if kind == "convolutions" else vit().vit if kind == "no head" else vit()

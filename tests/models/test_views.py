@@ -20,6 +20,7 @@ from netmark.models.views import likeness, outputs_of
 from netmark.training import seeded
 
 pytestmark = pytest.mark.xdist_group("views")
+FAST = {"settings": {"rate": 0.004}, "weight": 10}
 GREY = {"size": 28, "mean": 0.13, "std": 0.3}
 
 
@@ -104,7 +105,7 @@ def test_a_librarys_encoder_goes_out_as_it_came_in(library, pictures, tmp_path):
             config = transformers.Dinov2Config(image_size=28, num_channels=1, initializer_range=0.1, **sizes)
             transformers.Dinov2Model(config).save_pretrained(tmp_path / "in")
     out, key = tmp_path / "out", tmp_path / "key"
-    netmark.embed(tmp_path / "in", pictures[:600], "uchida", arch=GREY, out=out, key=key, bits=32, budget=30)
+    netmark.embed(tmp_path / "in", pictures[:600], "uchida", arch=GREY, out=out, key=key, bits=32, budget=60, **FAST)
     again = (
         timm.create_model(f"local-dir:{out}", True)
         if library == "timm"

@@ -23,6 +23,8 @@ from netmark.schemes.exp_weighting import Weighted
 from netmark.training import Recipe, seeded
 from netmark.verification.suspects import as_suspect
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def drawn(original, digits):

@@ -15,8 +15,12 @@ from netmark.experiments.attack_data import AttackData, Target
 from netmark.models import adapter, formats
 from netmark.models.adapter import restored
 from netmark.models.base import accuracy as accuracy_on
+from netmark.models.base import spec_of
+from netmark.models.description import Description
+from netmark.models.formats import peft_folders
+from netmark.models.formats.assembly import net_of
 from netmark.models.pairing import load_pair, require_trained
-from netmark.models.wrapping import handed_back
+from netmark.models.wrapping import Wrapped, handed_back
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,19 @@ def attack(
     result.details.update({"thief": target.attack_data.description} | ({"curve": [*curve]} if len(curve) > 1 else {}))
     if adapter.round_off(result.model) and output.accuracy is None:
         result = replace(result, accuracy=accuracy_on(result.model, target.attack_data.held_out))
-    restored(result.model)
+    result = replace(result, model=_whole(restored(result.model), module))
     if out is not None:
         formats.save(result.model, out)
     return replace(result, model=handed_back(result.model))
+
+
+def _whole(attacked: nn.Module, original: nn.Module) -> nn.Module:
+    """An adapter's folder would lose what the thief did to its base, so the two are merged."""
+    if isinstance(attacked, Wrapped) or not (peft_folders.holds(attacked) and peft_folders.holds(original)):
+        return attacked
+    net: Any = net_of(attacked)
+    if peft_folders.base_checksum(net) == peft_folders.base_checksum(net_of(original)):
+        return attacked
+    spec = spec_of(attacked)
+    fields = Description.of(spec).model_dump(exclude={"arch", "arguments"}) if spec else None
+    return formats.load(net.merge_and_unload(), fields)

@@ -29,6 +29,8 @@ from netmark.training import Recipe, seeded
 from netmark.training.adversarial import pushed
 from netmark.verification.suspects import as_suspect
 
+pytestmark = pytest.mark.slow
+
 
 def on(scheme, *values):
     return pytest.param(scheme, *values, marks=pytest.mark.xdist_group(scheme))

@@ -35,6 +35,8 @@ from netmark.training import Recipe, seeded
 from netmark.training.adversarial import pushed
 from netmark.verification.suspects import as_suspect
 
+pytestmark = pytest.mark.slow
+
 __all__ = ["embedded"]
 
 

@@ -17,7 +17,7 @@ from netmark.models.formats import timm_config, transformers_config, weights
 from netmark.models.formats.assembly import Origin, assembled, fill, named_net, origin_of
 from netmark.models.formats.checkpoints import unprefixed
 from netmark.models.formats.weights import Folder
-from netmark.models.libraries import explained
+from netmark.models.libraries import encoder_in, explained
 
 CONFIG, _WEIGHTS = "config.json", "model.safetensors"
 FILES = (CONFIG, _WEIGHTS, transformers_config.PROCESSOR)
@@ -45,6 +45,8 @@ def parts(
                 recorded = recorded.but(classes=())
             return net, given.over(recorded), origin
         if "model_type" in config:
+            if adapter and encoder_in(config) and _outputs(adapter, "classifier"):  # it brings the head
+                config = config | {"architectures": None}
             processor = {} if given.size else transformers_config.processor_in(beside, folder)
             origin = Origin(format="transformers", processor=processor, overruled=bool(given.size))
             if (outputs := _outputs(adapter, "classifier")) and outputs != len(config.get("id2label") or "01"):

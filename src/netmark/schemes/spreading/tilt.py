@@ -1,5 +1,6 @@
 """The tilt as a change of logits, its size for a budget, and writing it into a linear head in closed form."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -17,6 +18,7 @@ SPENT = 0.8
 _STRONGEST = 32.0  # calibrated logits
 _BISECTIONS = 13
 _GENTLER = 0.8
+_TELLING = 0.1  # the trust of about 900 unseen samples, on which the loss itself must stay within the budget
 
 
 class Tilt(NamedTuple):
@@ -91,6 +93,9 @@ class HeadFit:
             return max(expected, expected + fidelity.trust * (measured(strength).points - expected))
 
         strength = strongest(cost, SPENT * budget)
-        while (found := measured(strength)).excess(SPENT * budget, classes) and strength > 0.01:
+        most = budget if fidelity.trust > _TELLING else math.inf
+        while (
+            (found := measured(strength)).excess(SPENT * budget, classes) or found.points > most
+        ) and strength > 0.01:
             strength *= _GENTLER
         return self.restoring + strength * change, found

@@ -354,7 +354,7 @@ def test_bad_parquet(x, y, tmp_path):
     write_parquet(tmp_path / "b/train.parquet", x, y)
     refused(tmp_path, r"several Parquet data sets \(a, b\)")
     for columns, message in [
-        ({"text": ["a", "b"]}, "no column of images among text"),
+        ({"size": [1, 2]}, "no column of images among size"),
         ({"image": [{"bytes": None, "path": "a.png"}]}, "Row 0"),
         ({"image": [png(x[0])["bytes"], b"junk"], "label": [0, 1]}, "bad.parquet row 1"),
     ]:
