@@ -12,7 +12,7 @@ from pydantic import Field, JsonValue
 from torch import nn
 
 from netmark.attacks.common.chain import resolved
-from netmark.attacks.common.suites import SUITES, Line
+from netmark.attacks.common.suites import SUITES, Line, suited
 from netmark.core import files, progress, registry
 from netmark.core.catalogue import PRETRAINED, architectures, datasets, known_as, local_copy, presets
 from netmark.core.errors import NetmarkError, unknown
@@ -167,6 +167,7 @@ class Entries:
     def __init__(self, config: StudyConfig, number: int) -> None:
         self.config, self.number, self.grid = config, number, config.grids[number]
         self.attacks: list[Line] = []
+        self.of_suites: list[Line] = []
         self.schemes: list[tuple[str, type[Scheme], Line]] = []
         self.archs: dict[str, Details] = {}
         checks = {
@@ -237,7 +238,14 @@ class Entries:
             raise unknown("suite", name, SUITES)
         check_size(len(self.attacks) + len(SUITES[name].lines))
         prefix = f"{name}: " if len(self.grid.suites) > 1 else ""
-        self.attacks += [line._replace(label=prefix + line.label) for line in SUITES[name].lines]
+        lines = [line._replace(label=prefix + line.label) for line in SUITES[name].lines]
+        self.attacks += lines
+        self.of_suites += lines
+
+    def attacks_on(self, data: DataSource) -> list[Line]:
+        """A suite's attacks for other kinds of input are left out."""
+        kept = suited(self.of_suites, modality_of(data.shape).name)
+        return [line for line in self.attacks if line in kept or line not in self.of_suites]
 
     def _attack(self, entry: Details, _: str) -> None:
         found = variants(entry)
@@ -324,7 +332,7 @@ class Plan:
         if row.verified != verified.id:
             raise self._twins(f"scheme '{mark.label}'")
         rule = (self.format, named.grid.escalate) if self.format > 1 else ()
-        for line in named.attacks:
+        for line in named.attacks_on(trained.data):
             options, content = line.options | {"share": share}, {}
             if isinstance(task := options.get("task"), str):
                 with at(self.config.place(named.number, "attacks")):

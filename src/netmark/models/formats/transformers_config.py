@@ -81,7 +81,7 @@ def trained(
     if new_head:
         own = f"{net.base_model_prefix}."
         later, unused = [name for name in net.state_dict() if not name.startswith(own) or ".pooler." in name], []
-    missing = [name for name in report["missing_keys"] if name not in later]
+    missing = [name for name in report["missing_keys"] if name not in later and not name.startswith("pooler.")]
     require_fit(source, missing, unused, [found[0] for found in report["mismatched_keys"] if found[0] not in later])
     dtypes = {tensor.dtype for tensor in tensors.values() if tensor.is_floating_point()}
     if len(dtypes) == 1:  # the library renames weights
