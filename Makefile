@@ -2,7 +2,7 @@ PYTHON ?= python3
 PIPFLAGS ?=
 BIN := .venv/bin
 
-.PHONY: demo install quick test test-avx2 lint docs
+.PHONY: demo install quick test test-slow test-avx2 lint docs
 
 demo: .venv/runnable
 	$(BIN)/netmark demo
@@ -13,11 +13,14 @@ quick: install
 	$(BIN)/pytest -q -m quick
 
 test: install
-	$(BIN)/pytest -q -n 2 --dist loadgroup
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m "not slow"
+
+test-slow: install
+	$(BIN)/pytest -q -n 2 --dist loadgroup -m slow
 
 test-avx2: export ATEN_CPU_CAPABILITY = avx2
 test-avx2: export ONEDNN_MAX_CPU_ISA = AVX2
-test-avx2: test
+test-avx2: test test-slow
 
 lint: install
 	$(BIN)/ruff check .

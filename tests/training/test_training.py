@@ -103,3 +103,12 @@ def test_the_thief_never_holds_an_image_that_accuracy_is_measured_on(count, shar
     assert len(own) == round(share * count)
     assert len(held) > 0
     assert not set(own.inputs.flatten().tolist()) & set(held.inputs.flatten().tolist())
+
+
+def test_a_strided_convolution_of_a_narrow_input_learns_as_in_float32():
+    with seeded(0):
+        net = torch.nn.Sequential(torch.nn.Conv2d(32, 64, 3, 2, 1), torch.nn.Flatten(), torch.nn.Linear(256, 2))
+        samples = Samples(torch.randn(32, 32, 8, 1), torch.arange(32) % 2)
+    recipes = (Recipe(optimiser="sgd", rate=0.1, batch=32, mixed_precision=mixed).lasting(4) for mixed in (True, False))
+    ours, exact = (fit(copy.deepcopy(net), samples, recipe)[0].weight - net[0].weight for recipe in recipes)
+    assert (ours - exact).norm() < 0.05 * exact.norm()

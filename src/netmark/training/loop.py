@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +69,7 @@ def epochs(
     replays = device.type == "cuda" and steps >= _WORTH_RECORDING and objective.replayable and can_replay(model)
     replays = replays and is_plain(model)  # an adapter at work looks at values
     advance: Callable[[Tensor, Tensor], Tensor] = Replayed(learn, device) if replays else learn
-    with objective.attached(model), recycling():
+    with objective.attached(model), recycling(), _mended(model, mixed and device.type == "cpu"):
         trained = [*model.parameters(), *objective.parameters()]
         optimiser = Optimiser(trained, recipe, torch.bfloat16 if mixed else torch.float32)
         stopper = validation and _EarlyStop(model, validation, recipe.patience)
@@ -99,6 +99,23 @@ def epochs(
         if stopper:
             stopper.restore_best()
         model.eval()
+
+
+@contextmanager
+def _mended(model: nn.Module, needed: bool) -> Iterator[None]:
+    """In bfloat16 on a CPU, a strided convolution of an input of width 1 leaves garbage in its weight's gradient."""
+    with ExitStack() as hooks:
+        for layer in model.modules() if needed else ():
+            if isinstance(layer, nn.Conv1d | nn.Conv2d) and max(layer.stride) > 1:
+                hooks.enter_context(layer.register_forward_hook(_again_in_float32, prepend=True))
+        yield
+
+
+def _again_in_float32(layer: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+    if not inputs or inputs[0].shape[-1] > 1:
+        return output
+    with torch.autocast("cpu", enabled=False):
+        return layer.forward(inputs[0].float()).to(output.dtype)
 
 
 class _Batches:
