@@ -23,7 +23,7 @@ from netmark.models.base import Framing, Spec
 from netmark.models.description import MAX_SIDE, Description, check_classes
 from netmark.models.formats.assembly import bounded, require_fit
 from netmark.models.formats.weights import Folder
-from netmark.models.libraries import IMAGES, imported, transformers_class, transformers_classifiers
+from netmark.models.libraries import IMAGES, encoder_in, imported, transformers_class, transformers_classifiers
 
 PROCESSOR = "preprocessor_config.json"
 
@@ -41,7 +41,8 @@ def described(settings: dict[str, Any], processor: dict[str, Any]) -> Descriptio
         config = transformers_class(settings)[1]
         channels = getattr(config, "num_channels", 3)
         preprocessing = measured(processor, config.model_type, channels) if processor else {}
-    fields = {"arch": f"transformers:{config.model_type}", "arguments": settings, "classes": class_names(config)}
+    classes = () if encoder_in(settings) else class_names(config)
+    fields = {"arch": f"transformers:{config.model_type}", "arguments": settings, "classes": classes}
     return Description.parse(fields | {"rounding": "down"} | preprocessing)
 
 
