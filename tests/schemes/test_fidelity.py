@@ -14,7 +14,7 @@ import netmark
 from netmark import NetmarkError
 from netmark.core.samples import Data, Samples, floats, numbered
 from netmark.models.base import accuracy, predict
-from netmark.schemes.common.fidelity import Fidelity
+from netmark.schemes.common.fidelity import Fidelity, calibration
 from netmark.training import Objective, Recipe, fit, seeded
 
 
@@ -118,3 +118,11 @@ def test_one_photo_for_each_class_is_enough():
     marked, key = netmark.embed(model, (pixels, images.labels), "abstract", secret=secret(0), size=30)
     assert netmark.verify(marked, key).outcome == "detected"
     assert torch.equal(marked(floats(pixels)).argmax(1), images.labels)
+
+
+def test_a_few_exploding_logits_do_not_decide_the_calibration():
+    with seeded(0):
+        logits = 3 * torch.randn(2000, 10)
+        labels = logits.softmax(1).multinomial(1)[:, 0]
+        wild = torch.cat([2000 * torch.randn(10, 10), logits[10:]])
+    assert 0.6 < calibration(wild, labels) <= calibration(logits, labels) < 1.2

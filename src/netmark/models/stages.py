@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -22,6 +23,7 @@ from netmark.models.freezing import trainable
 _TRIAL_INPUTS = 3
 _FLOPS_PER_VALUE = 300
 _MOST_CUTS_TRIED = 16
+_ROUGHEST, _WILD = 0.1, 5
 _WIDEST = 4096  # features. Least squares takes the cube of their number
 
 
@@ -74,6 +76,16 @@ class Anatomy:
         head = next((call.module for call in reversed(calls) if call.module in weighted), None)
         flops = max(flops, 2.0 * sum(map(Tensor.numel, model.parameters())))
         return cls(model, examples, calls, head, flops, flops + _FLOPS_PER_VALUE * values)
+
+    @cached_property
+    @torch.no_grad()
+    def bears_bfloat16(self) -> bool:
+        """Most networks' features move by 1% in it. MobileNetV3's can move by half."""
+        with evaluating(self.model):
+            exact = self.seeing(self.examples)[1]
+            with torch.autocast(self.examples.device.type, torch.bfloat16):
+                rough = self.seeing(self.examples)[1]
+        return bool((rough - exact).norm() <= _ROUGHEST * (exact - exact.mean(0)).norm())
 
     def whole(self) -> "Stage":
         return Stage(self, None, trainable(self.model), 1.0)
@@ -198,6 +210,13 @@ class Stage(NamedTuple):
                 undo.callback(weight.requires_grad_, weight.requires_grad)
                 weight.requires_grad_(weight in free)
             yield
+
+
+def tamed(rows: Tensor) -> Tensor:
+    """Some networks' activations grow a thousandfold on a few inputs. Those rows would decide any fit alone."""
+    lengths = rows.norm(dim=1, keepdim=True)
+    limit = _WILD * lengths.median()
+    return torch.where(lengths > limit, rows * limit / lengths, rows) if limit > 0 else rows
 
 
 def centred(logits: Tensor) -> Tensor:

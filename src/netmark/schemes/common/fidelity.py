@@ -24,6 +24,7 @@ from netmark.core.modality import modality_of
 from netmark.core.samples import Data, Samples
 from netmark.models.base import correct, device_of, run, task_of
 from netmark.models.freezing import norms, resting
+from netmark.models.stages import tamed
 from netmark.training import Objective
 from netmark.training.tuning import varied_copies
 
@@ -151,6 +152,7 @@ class Fidelity:
 
 def calibration(logits: Tensor, labels: Tensor) -> float:
     """The factor that makes the logits honest probabilities. Label smoothing and overfitting both move it."""
+    logits = tamed(logits)
     scales = torch.logspace(-0.9, 0.7, 49) * 3 / logits.std(1).mean().clamp(min=1e-6)
     # One made-up error keeps a small test set that has none from asking for infinite confidence.
     doubted = logits[logits.amax(1).argsort()[len(logits) // 4]]

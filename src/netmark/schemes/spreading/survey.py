@@ -11,7 +11,7 @@ from torch import Tensor
 from netmark.core import memory, progress
 from netmark.core.samples import floats
 from netmark.models.base import device_of, evaluating, tapped
-from netmark.models.stages import Anatomy, Stage, centred
+from netmark.models.stages import Anatomy, Stage, centred, tamed
 from netmark.training.loop import has_bfloat16
 
 _CACHED_BYTES, _FEWEST_CACHED, _MOST_CACHED = 2**30, 200, 15_000
@@ -33,7 +33,7 @@ class Survey(NamedTuple):
 
 
 def is_mixed(anatomy: Anatomy) -> bool:
-    return anatomy.flops >= _WORTH_MIXING and has_bfloat16(device_of(anatomy.model))
+    return anatomy.flops >= _WORTH_MIXING and has_bfloat16(device_of(anatomy.model)) and anatomy.bears_bfloat16
 
 
 def precision(anatomy: Anatomy) -> AbstractContextManager[object]:
@@ -65,8 +65,8 @@ def surveyed(stage: Stage, parts: Iterable[Tensor], count: int, cached: int = 0)
             for _ in zip(part, bar, strict=False):
                 done += 1
     logits, features, midway = map(torch.cat, zip(*kept, strict=True))
-    head = anatomy.linear_head()
-    return Survey(head.logits(features) if head else logits, features, midway, cache)
+    head, features = anatomy.linear_head(), tamed(features)
+    return Survey(head.logits(features) if head else tamed(logits), features, tamed(midway), cache)
 
 
 @torch.no_grad()
@@ -75,7 +75,7 @@ def resurveyed(stage: Stage, activations: Tensor, size: int) -> Tensor:
     anatomy = stage.anatomy
     with evaluating(anatomy.model), memory.recycling(), precision(anatomy):
         parts = (floats(part.to(anatomy.examples.device)) for part in activations.split(size))
-        return torch.cat([stage.resumed(part)[1].cpu() for part in parts])
+        return tamed(torch.cat([stage.resumed(part)[1].cpu() for part in parts]))
 
 
 def _pooled(activations: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from netmark.schemes.spreading.survey import with_ones
 from netmark.training import Objective
 
 _TWINS = 0.2  # the weight of their loss, beside that of the features
+_WILD = 30  # an error, in the features' variance, that only an input whose activations explode can have
 _NUDGE = 0.02  # of the weights' size
 _STIR, _STIR_UNDER_LAYER_NORM = 0.085, 0.05
 
@@ -87,8 +88,9 @@ class Teaching(Objective):
             leaning = 0 if self.tilt is None else with_ones(features[:count]) @ self.tilt.to(device)
             wanted = self.scale * (logits + leaning)
             errors = (seen - features).square().mean(1) / self.variance
-            astray = F.cross_entropy(self.scale * answered[:count], wanted.softmax(1))
-            loss = errors[:count].mean() + self.manner.answers * astray
+            astray = F.cross_entropy(self.scale * answered[:count], wanted.softmax(1), reduction="none")
+            loss = ((errors[:count] + self.manner.answers * astray) * (errors[:count] < _WILD)).mean()
+            errors = errors.clamp(max=_WILD**2)
         return loss + self.pace**0.5 * _TWINS * errors[count:].mean() if self.triggers else loss
 
 

@@ -20,6 +20,7 @@ ANCHORS, MOST_TRIGGERS = 64, 1000
 VIEWS = len(SLIGHT_MOVES)
 
 _CLEAREST = 0.7  # the share of inputs whose features are too faint for an anchor
+_WILD = 4  # times the usual length, at which features have exploded
 _KEPT = 0.3  # the share of answers that a thief's model is expected to leave alike
 _POINTS = 8
 
@@ -28,7 +29,8 @@ def far_apart(features: Tensor) -> Tensor:
     """The places of inputs with strong features, each as unlike the earlier ones as can be."""
     centred = features - features.mean(0)
     lengths, directions = centred.norm(dim=1), F.normalize(centred, dim=1)
-    likeness, chosen = torch.where(lengths >= lengths.quantile(_CLEAREST), -1.0, 1.0), []
+    clear = (lengths >= lengths.quantile(_CLEAREST)) & (lengths < _WILD * lengths.median())
+    likeness, chosen = torch.where(clear, -1.0, 1.0), []
     for _ in range(min(ANCHORS, len(features))):
         chosen.append(place := int(likeness.argmin()))
         likeness = torch.maximum(likeness, directions @ directions[place])
