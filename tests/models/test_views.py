@@ -1,13 +1,14 @@
 """Backbones and multi-label models get the whole job from the code that classifiers use."""
 
 import copy
+import re
 
 import pytest
 import timm
 import torch
 import torch.nn.functional as F
 import transformers
-from conftest import secret
+from conftest import ROOT, secret
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -183,3 +184,10 @@ def test_images_of_five_channels_and_any_values(original, digits):
     assert type(model) is Satellite and key.notes["accuracy"] > key.notes["accuracy_before"] - 0.02 > 0.85
     suspects = model, lambda batch: model(batch).argmax(1), satellite
     assert [netmark.verify(each, key).outcome for each in suspects] == ["detected", "detected", "not-detected"]
+
+
+def test_the_guide_runs(original, monkeypatch):
+    monkeypatch.setattr(netmark, "train", lambda *_, **__: copy.deepcopy(original))
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", (ROOT / "docs/backbones.md").read_text("utf-8"), re.S)[1], names)
+    assert netmark.verify(names["marked"], names["key"]).outcome == "detected"
