@@ -31,7 +31,13 @@ def homemade(digits):
         return fit(Homemade(), digits.train, Recipe(epochs=6)).requires_grad_(False)
 
 
-@pytest.mark.parametrize("name", [row["name"] for row in netmark.list("schemes")])
+USUAL = "spread", "ties", "abstract", "content", "uchida"
+SCHEMES = [
+    pytest.param(row["name"], marks=[pytest.mark.slow] * (row["name"] not in USUAL)) for row in netmark.list("schemes")
+]
+
+
+@pytest.mark.parametrize("name", SCHEMES)
 def test_any_module_is_marked_and_left_unchanged(name, homemade, rival, digits):
     before = copy.deepcopy(homemade.state_dict())
     pair = floats(digits.train.inputs).numpy(), digits.train.labels.numpy()

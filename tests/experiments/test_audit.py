@@ -1,9 +1,11 @@
 """An audit on workers, killed, and resumed."""
 
 import base64
+import glob
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 from mishaps import KILLED, in_child
@@ -66,7 +68,9 @@ def test_a_killed_audit_leaves_no_secret_and_resumes_to_the_same_results(audit, 
     def killed():
         def before(line):
             if line.label == LINES[-1].label:
-                until(lambda: len([*tmp_path.rglob("steps/[!.]*/result.json")]) == 2)
+                # Unlike Path.rglob, this passes over a folder that the other worker renames meanwhile.
+                found = partial(glob.glob, "**/steps/[!.]*/result.json", root_dir=tmp_path, include_hidden=True)
+                until(lambda: len(found(recursive=True)) == 2)
                 os.kill(parent, signal.SIGKILL)
                 time.sleep(60)
 

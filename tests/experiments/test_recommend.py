@@ -34,6 +34,7 @@ def config(fear="both", recipients=(), rank="bad-case", **weights):
     return RaceConfig.checked(fear, 1.0, recipients, rank, weights)
 
 
+@pytest.mark.slow
 def test_a_real_race_ends_in_a_command_that_works(original, tmp_path, monkeypatch):
     # The race is cut short by its rules, so that the result does not depend on this machine's speed.
     monkeypatch.setattr(race, "MOST_KEYS", 1)

@@ -315,6 +315,7 @@ print(found.scheme, found.attacks)
 
 
 @linux
+@pytest.mark.slow
 def test_ray_races_a_class_from_the_users_script(tmp_path, cluster):
     (address, env), file = cluster, tmp_path / "table.csv"
     heading = ",".join([*(f"block {n}" for n in range(64)), "label"])
