@@ -30,9 +30,9 @@ def adapted(model: M) -> M:
         return model
     if _is_wrapper(model):
         inner = adapted(model.get_submodule("model"))
-        return model if inner is model.model else _view(model, _modules=model._modules | {"model": inner})
+        return model if inner is model.model else view_of(model, _modules=model._modules | {"model": inner})
     dtypes = others_in(model)
-    view = cast(M, in_float32(model)) if dtypes else _view(model)
+    view = cast(M, in_float32(model)) if dtypes else view_of(model)
     _Adapter(view, dtypes).put_on()
     return view
 
@@ -64,7 +64,8 @@ def answering(model: M) -> M:
     return view
 
 
-def _view(model: M, **changes: Any) -> M:
+def view_of(model: M, **changes: Any) -> M:
+    """Another object with the same weights and layers, but for these attributes."""
     view = object.__new__(type(model))
     vars(view).update(vars(model), _compiled_call_impl=None, **changes)
     return view
@@ -99,7 +100,7 @@ class _Adapter:
 
     def copied(self, memo: dict[int, Any]) -> nn.Module:
         """Compiled, traced and scripted modules have their own ways to be copied, which would lose the adapter."""
-        self.take_off(bare := _view(cast(nn.Module, self.module())))
+        self.take_off(bare := view_of(cast(nn.Module, self.module())))
         twin = copy.deepcopy(bare, memo)
         adapter = _Adapter(twin, self.dtypes)
         adapter.plain_modes, adapter.needed, adapter.width = set(self.plain_modes), self.needed, self.width

@@ -140,9 +140,8 @@ def require_trained(model: nn.Module, data: Data) -> None:
             f"preprocessing (it must take {modality.contract}). Check that the model and the data belong together."
         )
     counts = torch.bincount(data.train.labels, minlength=len(data.classes)).tolist()
-    if not isinstance(model, views.View) and (
-        empty := [name for name, count in zip(data.classes, counts, strict=True) if not count]
-    ):
+    empty = [name for name, count in zip(data.classes, counts, strict=True) if not count]
+    if empty and not isinstance(model, views.View):
         progress.note(
             f"{data.name} has no training {modality.noun} of {listed(empty)}, so the model may forget those classes."
         )

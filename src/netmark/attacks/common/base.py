@@ -54,6 +54,7 @@ class Strength(NamedTuple):
 
 
 LEARNING_RATE = Strength("learning rate", 1e-6, 100, lambda rate: 3 * rate)
+FALSE_ALARM_RATE = Strength("false-alarm rate", 1e-4, 0.99, lambda rate: 2 * rate)
 PRUNING_RATE = Strength("pruning rate", 0.01, 0.999, lambda rate: (1 + rate) / 2)
 
 T = TypeVar("T")

@@ -5,7 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from netmark.models.adapter import view_of
 
 _TOKENS_PER_CALL = {False: 60, True: 400}
 """What one more call costs, without gradients and with them: it adds to those of all the weights."""
@@ -40,14 +42,8 @@ def grouped(net: Any) -> Callable[..., Any]:
     """A Transformers network whose encoder runs `by_length`. The network itself is left as it is, for threads."""
     if net.base_model is net:
         return partial(by_length, net)
-    encoder = _view(net.base_model, forward=partial(by_length, net.base_model.forward))
-    return _view(net, _modules=net._modules | {net.base_model_prefix: encoder}).forward
-
-
-def _view(module: nn.Module, **changes: Any) -> nn.Module:
-    view = object.__new__(type(module))
-    vars(view).update(vars(module), **changes)
-    return view
+    encoder = view_of(net.base_model, forward=partial(by_length, net.base_model.forward))
+    return view_of(net, _modules=net._modules | {net.base_model_prefix: encoder}).forward
 
 
 def _cuts(lengths: Tensor, forced: bool = False) -> list[int]:

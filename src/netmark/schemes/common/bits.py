@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from netmark.core.errors import Inconclusive, KeyRejected, NetmarkError, NotApplicable
 from netmark.core.key import Key
 from netmark.core.suspect import Suspect
-from netmark.models.base import device_of, layers_in_order
+from netmark.models.base import Weighted, device_of, layers_in_order
 from netmark.models.freezing import frozen
 from netmark.schemes.common.base import Finding, Job, Scheme
 from netmark.schemes.common.keys import ordinary
@@ -24,7 +24,7 @@ from netmark.schemes.common.recipients import Tracing, tracers
 from netmark.schemes.common.triggers import counted
 from netmark.training import Objective
 
-Layer = nn.Conv1d | nn.Conv2d | nn.Linear
+Layer = Weighted
 Reader = Callable[[], Tensor]
 
 

@@ -125,9 +125,7 @@ class TriggerScheme(Scheme):
         return Tally.of(suspect, suspect.labels(triggers.inputs), triggers.labels)
 
     def authenticate(self, key: Key) -> None:
-        count = len(
-            key.require("extras/triggers", (torch.uint8, key.modality.stored_type, torch.float32), None, *key.shape)
-        )
+        count = len(_required(key, "extras/triggers"))
         key.require("extras/labels", torch.int64, count, below=len(key.classes))
         stored, derived = self.triggers(key), self.derive(key)
         if derived.labels.shape != (len(derived),):  # else a forger could have one lucky answer counted many times
@@ -186,7 +184,7 @@ class RandomLabelScheme(TriggerScheme):
         return Samples(samples, labels)
 
     def authenticate(self, key: Key) -> None:
-        count = len(key.require("images", (torch.uint8, key.modality.stored_type, torch.float32), None, *key.shape))
+        count = len(_required(key, "images"))
         if self.choices(len(key.classes)) < len(key.classes):
             # A large float here would swallow the random part of each label, and leave the choice to a forger.
             key.require("excluded", torch.int64, count, below=len(key.classes))
@@ -217,3 +215,8 @@ class MislabelledScheme(RandomLabelScheme):
     def claim(self, job: Job, key: Key) -> Key:
         chosen = job.samples[self.withheld(job, key)]
         return key.claiming(images=chosen.inputs, excluded=chosen.labels)
+
+
+def _required(key: Key, name: str) -> Tensor:
+    """Triggers may be floats, beside the types in which inputs are stored."""
+    return key.require(name, (torch.uint8, key.modality.stored_type, torch.float32), None, *key.shape)

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 from pydantic import Field
 
-from netmark.attacks.common.base import Attack, AttackOutput, Strength, Thief
+from netmark.attacks.common.base import FALSE_ALARM_RATE, Attack, AttackOutput, Thief
 from netmark.core.errors import NotApplicable
 from netmark.core.samples import floats
 from netmark.modalities.image.guards import QueryFilter
@@ -24,8 +24,8 @@ class Evade(Attack):
     paper = "https://arxiv.org/abs/2106.10147"
     modality = "image"
     kind = "input"
-    axis = "false-alarm rate"
-    strength = Strength(axis, 1e-4, 0.99, lambda rate: 2 * rate)
+    axis = FALSE_ALARM_RATE.name
+    strength = FALSE_ALARM_RATE
 
     false_alarms: float | None = Field(
         None, gt=0, lt=1, description="The share of ordinary images to refuse. By default 0.1% to 4% are tried."
